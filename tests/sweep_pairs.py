@@ -36,7 +36,7 @@ LAYOUTS = ["tp", "pp", "dp", "expert_parallel", "positions", "shares"]
 FEATURES = [*LAYOUTS, "quantize", "published", "kv_dtype", "adapter", *DRAFTS, "tree", "attention", "tight", "server"]
 EXCLUSIVE = [*itertools.combinations(DRAFTS, 2), ("ngram", "tree")]
 # With a word of each error.
-REFUSED = {("pp", "model"): "pp", ("pp", "eagle"): "pp"}
+REFUSED = {}
 LACKING = {
     "xla": {"pp": "pp", "dp": "dp", "expert_parallel": "expert_parallel", "positions": "cache_split"},
     "probed": {"expert_parallel": "expert_parallel", "positions": "cache_split", "eagle": "draft"},

@@ -6,7 +6,7 @@ An option's class tells which entry points take it: see the classes that end in 
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from shardwise.backends.platform import Platform
@@ -364,6 +364,20 @@ class Options(LLMOptions):
         """For the ranks of one replica."""
         return self.shares or [1.0] * ranks
 
+    def for_draft(self, devices: list[str]) -> tuple[list[str], "Options"]:
+        """A draft runs on the first stage of each replica. This gives those of the model's `devices` too."""
+        grid = self.grid_of(len(devices))
+        own = [devices[rank] for replica in grid.replicas for rank in replica[: grid.tp]]
+        return own, replace(
+            self,
+            tp=grid.tp,
+            pp=1,
+            devices=own if isinstance(self.devices, list) else self.devices,
+            shares=self.shares and self.shares[: grid.tp],
+            max_context=None,
+            expert_parallel=False,
+        )
+
     def given(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if getattr(self, name) != getattr(Options, name)]
 
@@ -387,11 +401,6 @@ class Options(LLMOptions):
             read_shape(self.draft_tokens, "model")  # the kind only sets the default
             if self.draft is None:
                 raise InvalidArgument('draft_tokens needs a draft. Give one too, such as draft="ngram".')
-        if self.draft not in (None, "ngram") and self.pp > 1:
-            raise InvalidArgument(
-                'With pp, the only draft is "ngram": a draft model would have to run before the first pipeline stage. '
-                "Use that, or leave pp out."
-            )
 
     def _check_ranks(self) -> None:
         if self.cluster and self.devices not in ("auto", "cpu", "cuda"):

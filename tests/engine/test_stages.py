@@ -230,7 +230,6 @@ def test_a_killed_stage_is_named(endless_folder):
         ({"tp": 16, "pp": 2, "dp": 9}, r"tp \* pp \* dp must be"),
         ({"pp": 2, "devices": ["cpu"] * 3}, "3 entries, which 2 stages"),
         ({"tp": 2, "dp": 2, "shares": [1] * 4}, "4 entries for 2 ranks in a replica"),
-        ({"pp": 2, "draft": "owner/name"}, 'the only draft is "ngram"'),
         ({"expert_parallel": True}, "has none"),
         ({"cluster": "slurm"}, "cluster must be one of"),
         ({"cluster": "ray", "devices": ["cpu"]}, "With cluster, devices"),

@@ -71,10 +71,10 @@ def test_matching_shares_are_estimated_to_be_faster(folder):
 
 def test_a_slow_link_brings_stages(folder, caplog):
     assert laid_out(folder, (20, 20))[1].grid == Grid(2)
-    assert laid_out(folder, (20, 20), network=WIFI, draft=str(folder))[1].grid == Grid(2)  # stages take no draft model
     assert not caplog.messages
     model_config, layout = laid_out(folder, (20, 20), ranks=(2, 2), network=WIFI)
     assert layout.grid == model_config.options.grid_of(4) == Grid(2, 2)
     assert "5 ms one way" in caplog.messages[0] and "runs in stages" in caplog.messages[0]
     assert laid_out(folder, (20, 20), network=WIFI, tp=2)[1].grid == Grid(2)
     assert caplog.messages[1].endswith("ms with tp=1, pp=2.")
+    assert laid_out(folder, (20, 20), network=WIFI, draft=str(folder))[1].grid == Grid(1, 2)

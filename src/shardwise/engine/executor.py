@@ -13,9 +13,10 @@ from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
 from shardwise.engine.sampled_model import Computed, Output, SampledModel
 from shardwise.engine.sampling.sampler import Choice, SamplingState
 from shardwise.engine.scheduler import Scheduler
-from shardwise.engine.speculative.drafters import Drafter, Growing
+from shardwise.engine.speculative.checks import Check, checks_of
+from shardwise.engine.speculative.drafters import Drafter
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.protocol.draft_tree import Draft, chain_length, subtree
+from shardwise.protocol.draft_tree import Draft, chain_length
 from shardwise.protocol.grammar_compiler import Grammars
 from shardwise.protocol.messages import SamplerOrder, Step, Tokenless, Update, Vocabulary
 from shardwise.sharding.ranges import consecutive
@@ -25,13 +26,6 @@ _NOT_FINITE = (
     "The model gave no usable logits: they hold NaN or infinity, or every token is ruled out. "
     'In float16, try dtype="bfloat16" or "float32"; otherwise check the weights.'
 )
-
-
-class _Check(NamedTuple):
-    """A draft in a step."""
-
-    draft: Draft  # the nodes that have a token
-    planned: list[int]  # their numbers in the scheduler's draft
 
 
 class _Started(NamedTuple):
@@ -124,10 +118,7 @@ class Executor(Loop):
             self._states[request.id] = SamplingState(request, self._model.vocab_range, self._grammars)
             self._model.runner.open_request(request.id, request.prompt, request.inputs)
         if self._drafter:
-            for request_id in step.closed:
-                self._drafter.forget(request_id)
-            for request_id in step.admitted:
-                self._drafter.restart(request_id)
+            self._drafter.begin(step)
 
     def _outputs(self, chunks: Sequence[Chunk]) -> list[Output]:
         return [
@@ -139,39 +130,34 @@ class Executor(Loop):
     def _wanted(self, step: Step) -> set[str]:
         return {self._states[chunk.request].request.wants for chunk in step.chunks}
 
-    def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
-        """Runs a step to its end. The last of several stages is given what the others have computed."""
+    def execute(self, step: Step) -> list[Update]:
+        """Runs a step to its end."""
+        return self.run(step, shares=self._drafter is not None and self._drafter.uses_features)[0]
+
+    def run(
+        self, step: Step, shares: bool, rows: Array | None = None, earlier_states: Sequence[Array] = ()
+    ) -> tuple[list[Update], Array | None]:
+        """With the features, if the model `shares` any. The last of several stages is given what the others made."""
         self._open(step)
-        checks, outputs = self._checks(step), []
+        step = self._drafter.filled(step, self._states) if self._drafter else step
+        checks, outputs = checks_of(step.drafts), []
         for chunk in step.chunks:
             outputs += self._outputs([chunk])
             if check := checks.get(chunk.request):
                 outputs += _outputs_for(self._states[chunk.request], check.draft)
         chunks = chunks_to_run(step, {key: check.draft for key, check in checks.items()}, rows)
-        shares = self._drafter is not None and self._drafter.uses_features
         computed = self._model.compute(chunks, outputs, "states" in self._wanted(step), shares)
         updates = self._updates(chunks, outputs, computed, checks, earlier_states)
         if self._drafter and computed.shared is not None:
-            self._drafter.observe(  # even requests that need no draft, since later ones reuse their blocks
-                (self._states[chunk.request], chunk, own[_accepted_rows(chunk, checks.get(chunk.request), update)])
-                for chunk, own, update in zip(step.chunks, _by_chunk(computed.shared, chunks), updates, strict=True)
-            )
-        return updates
-
-    def _checks(self, step: Step) -> dict[int, _Check]:
-        drafts = dict(step.drafts)
-        if self._drafter and drafts:
-            jobs = [Growing(self._states[c.request], c, drafts[c.request]) for c in step.chunks if c.request in drafts]
-            drafts = {job.chunk.request: draft for job, draft in zip(jobs, self._drafter.fill(jobs), strict=True)}
-        kept = {key: [i for i, node in enumerate(each) if node.token is not None] for key, each in drafts.items()}
-        return {key: _Check(subtree(drafts[key], nodes), nodes) for key, nodes in kept.items() if nodes}
+            self._drafter.end(step, updates, computed.shared, self._states)
+        return updates, computed.shared
 
     def _updates(
         self,
         chunks: Sequence[Chunk],
         outputs: Sequence[Output],
         computed: Computed,
-        checks: Mapping[int, _Check],
+        checks: Mapping[int, Check],
         earlier_states: Sequence[Array] = (),
     ) -> list[Update]:
         updates, stop = [Update(chunk.request) for chunk in chunks], 0
@@ -227,7 +213,7 @@ def _outputs_for(state: SamplingState, draft: Draft) -> list[Output]:
     return [Output(fork, fork.position) for fork in forks]
 
 
-def _follow_draft(update: Update, state: SamplingState, check: _Check, choices: Sequence[Choice | None]) -> None:
+def _follow_draft(update: Update, state: SamplingState, check: Check, choices: Sequence[Choice | None]) -> None:
     """Where a draft token is the one that was sampled anyway, the sample after it is good too."""
     children, node = {(each.parent, each.token): index for index, each in enumerate(check.draft)}, -1
     while not update.error and (child := children.get((node, update.token_ids[-1]))) is not None:
@@ -239,11 +225,6 @@ def _follow_draft(update: Update, state: SamplingState, check: _Check, choices: 
     update.drafted, update.accepted = len(check.draft), len(update.path)
     update.in_cache = sum(check.planned.index(each) < chain_length(check.draft) for each in update.path)
     state.identity = object()
-
-
-def _accepted_rows(chunk: Chunk, check: _Check | None, update: Update) -> list[int]:
-    own = len(chunk.tokens)
-    return [*range(own), *(own + check.planned.index(node) for node in update.path if check)]
 
 
 def _record(update: Update, output: Output, choice: Choice | None) -> None:

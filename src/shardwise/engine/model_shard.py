@@ -9,7 +9,7 @@ from shardwise.models.adapter_loader import AdapterLoader
 from shardwise.models.cache_transfer import Transfer
 from shardwise.models.held_weights import Question
 from shardwise.models.layers.interface import Sizing
-from shardwise.models.loader import load_decoder, load_eagle, random_tensors
+from shardwise.models.loader import load_decoder, load_eagle, random_tensors, with_features
 from shardwise.models.quantize import quantized
 from shardwise.models.state_transfer import StateTransfer
 from shardwise.models.weight_loader import WeightLoader
@@ -56,9 +56,8 @@ def load_shards(
 ) -> list[ModelShard]:
     """The model's, and then any draft's."""
 
-    def loader_for(job: DecoderJob) -> WeightLoader:
+    def loader_for(job: DecoderJob, backend: Backend) -> WeightLoader:
         tensors = random_tensors(job.spec, job.plan, job.dtype) if job.tensors is None else job.tensors
-        backend = backend_for(job.dtype, job.capacity)
         return WeightLoader(
             job.plan.tensors,
             rank,
@@ -73,16 +72,20 @@ def load_shards(
             AdapterLoader(job.adapters, backend, read) if job.adapters else None,
         )
 
-    loader = loader_for(job)
+    loader = loader_for(job, backend_for(job.dtype, job.capacity))
     decoder = load_decoder(job.spec, job.plan, loader)
     if loader.adapters:
         loader.adapters.check_all_seen(job.plan.tensors)
     if (draft := job.draft) is None:
         return [ModelShard.of(job, loader, decoder.forward)]
-    of_draft = loader_for(draft)
-    if draft.spec.eagle:
-        decoder, head = load_eagle(draft.spec, draft.plan, of_draft, decoder)
-        drafting = head.forward
+    is_drafting = job.plan.layers.start == 0
+    of_draft = loader_for(draft, backend_for(draft.dtype, draft.capacity) if is_drafting else loader.backend)
+    if eagle := draft.spec.eagle:
+        decoder = with_features(decoder, job.plan, eagle, of_draft)
+    if not is_drafting:
+        return [ModelShard.of(job, loader, decoder.forward)]
+    if eagle:
+        drafting = load_eagle(draft.spec, draft.plan, of_draft, decoder).forward
     else:
         drafting = load_decoder(draft.spec, draft.plan, of_draft).forward
     return [ModelShard.of(job, loader, decoder.forward), ModelShard.of(draft, of_draft, drafting)]

@@ -13,6 +13,8 @@ from shardwise.distributed.collectives.ring import Ring
 from shardwise.engine.executor import Executor, chunks_to_run
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
 from shardwise.engine.scheduler import Scheduler
+from shardwise.engine.speculative.checks import checks_of
+from shardwise.engine.speculative.first_stage import FirstStageDrafter
 from shardwise.protocol.messages import Query, SamplerOrder, Step, Update
 from shardwise.sharding.grid import Grid
 from shardwise.tensors.dtypes import Array
@@ -23,6 +25,14 @@ class Handover(NamedTuple):
     captures: bool
     rows: Array | None = None  # [tokens, hidden], from the stage before
     states: tuple[Array, ...] = ()  # captured so far
+    features: Array | None = None  # [tokens, hidden] for a draft head: the sum of what the stages so far have added
+
+
+class Outcome(NamedTuple):
+    """What the last stage sends to the first."""
+
+    updates: list[Update]
+    features: Array | None
 
 
 class Stage(Loop):
@@ -33,13 +43,21 @@ class Stage(Loop):
         answer: Callable[[Any], object],
         ring: Ring | None,
         grid: Grid,
+        drafter: FirstStageDrafter | None,
+        feature_width: int,
     ) -> None:
-        """The last stage has an executor, which samples. Only a stage's first rank has the ring."""
+        """The last stage has an executor, which samples. Only a stage's first rank has the ring.
+
+        If it adds to a draft head's features, its shared rows end with `feature_width` columns of them.
+        """
         super().__init__(group, answer, has_followers=grid.tp > 1)
         self._work, self._ring, self._stages = work, ring, grid.pp
+        self._feature_width = feature_width
         # On the first stage:
+        self._drafter = drafter
+        self._drafted: deque[Step] = deque()  # those in flight, for the drafter
         self._in_flight = 0
-        self._returned: deque[list[Update]] = deque()  # results that came while a query went round
+        self._returned: deque[Outcome] = deque()  # results that came while a query went round
         self._capturing: set[int] = set()
 
     def pass_on(self) -> NoReturn:
@@ -52,6 +70,8 @@ class Stage(Loop):
     def learn(self, order: SamplerOrder) -> None:
         if isinstance(self._work, Executor):
             self._work.learn(order)
+        if self._drafter:
+            self._drafter.learn(order)
 
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
         assert self._ring
@@ -59,31 +79,49 @@ class Stage(Loop):
         self._capturing.difference_update(step.closed)
         public = Handover(without_vectors(step), any(chunk.request in self._capturing for chunk in step.chunks))
         self._broadcast(public)
-        self._ring.send(self._computed(public._replace(step=step))._replace(step=public.step))
+        computed = self._computed(public._replace(step=step))
+        self._ring.send(computed._replace(step=public.step._replace(drafts=computed.step.drafts)))
         self._in_flight += 1
         # Results are taken at fixed points and never when they happen to come, so that a script repeats exactly.
         if self._in_flight == self._stages:
             self._advance(scheduler, self._earlier_results(), send)
 
-    def _follow(self, order: Handover, /) -> Handover | list[Update]:
-        if isinstance(self._work, Executor):
-            return self._work.execute(order.step, order.rows, order.states)
-        return self._computed(order)
+    def _follow(self, order: Handover | Outcome, /) -> Handover | Outcome:
+        if isinstance(order, Outcome):
+            assert self._drafter
+            self._drafter.end(self._drafted.popleft(), *order)
+            return order
+        if not isinstance(self._work, Executor):
+            return self._computed(order)
+        updates, features = self._work.run(order.step, bool(self._feature_width), order.rows, order.states)
+        return Outcome(updates, _sum(order.features, features))
 
     def _computed(self, order: Handover) -> Handover:
         assert not isinstance(self._work, Executor)
-        result = self._work.run(chunks_to_run(order.step, order.step.drafts, order.rows), order.captures)
+        step, features = order.step, None
+        if self._drafter:
+            step = self._drafter.begin(step)
+            # The scheduler goes on changing its tables.
+            chunks = [each._replace(tables=list(map(list, each.tables))) for each in step.chunks]
+            self._drafted.append(step._replace(chunks=chunks))
+        drafts = {key: check.draft for key, check in checks_of(step.drafts).items()}
+        result = self._work.run(chunks_to_run(step, drafts, order.rows), order.captures)
         assert isinstance(result, Logits)
         *states, rows = result.states
-        return order._replace(rows=rows, states=(*order.states, *states))
+        if width := self._feature_width:
+            rows, features = rows[:, :-width], rows[:, -width:]
+        return Handover(step, order.captures, rows, (*order.states, *states), _sum(order.features, features))
 
     def _earlier_results(self) -> list[Update]:
         assert self._ring
         if not self._in_flight:
             return []
         self._in_flight -= 1
-        results: list[Update] = self._returned.popleft() if self._returned else self._ring.receive()
-        return results
+        outcome: Outcome = self._returned.popleft() if self._returned else self._ring.receive()
+        if self._drafter:
+            self._broadcast(outcome)
+            self._follow(outcome)
+        return outcome.updates
 
     def _circulate(self, order: Query | SamplerOrder) -> Query | SamplerOrder:
         assert self._ring
@@ -91,3 +129,9 @@ class Stage(Loop):
         while not isinstance(back := self._ring.receive(), Query | SamplerOrder):
             self._returned.append(back)
         return back
+
+
+def _sum(earlier: Array | None, own: Array | None) -> Array | None:
+    if earlier is None or own is None:
+        return own if earlier is None else earlier
+    return earlier + own

@@ -21,6 +21,7 @@ from shardwise.engine.pipeline import Stage
 from shardwise.engine.sampled_model import SampledModel
 from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.speculative.drafters import Drafter, EagleDrafter, ModelDrafter
+from shardwise.engine.speculative.first_stage import FirstStageDrafter
 from shardwise.models.cache_transfer import Piece, Transfer, joined
 from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.protocol.job import DecoderJob
@@ -34,6 +35,7 @@ class Loaded(NamedTuple):
     drafter: Drafter | None
     answer: Callable[[Any], object]
     held: Ready
+    feature_width: int = 0  # of what its stage adds to a draft head's features
 
 
 class EngineRank:
@@ -55,7 +57,7 @@ class EngineRank:
         kind = EagleDrafter if job.draft and job.draft.spec.eagle else ModelDrafter
         drafter = kind(_sampled(worker, drafts[0]), drafts[0][0].capacity) if drafts else None
         held = Ready(sum(each.loader.weight_bytes for each in by_rank[0]), sum(each.cache_bytes for each in by_rank[0]))
-        return Loaded(sampled, drafter, partial(_answer, worker, model), held)
+        return Loaded(sampled, drafter, partial(_answer, worker, model), held, job.feature_width)
 
     def run(
         self,
@@ -65,12 +67,12 @@ class EngineRank:
         short_length: int | None,
         speculation: SpeculativeConfig | None,
     ) -> NoReturn:
-        process, setup, group, (model, drafter, answer, held) = self._process, self.setup, self.group, loaded
+        process, setup, group, (model, drafter, answer, held, width) = self._process, self.setup, self.group, loaded
         work = Executor(model, group, answer, drafter, setup.grid.tp > 1) if isinstance(model, SampledModel) else model
         loop = (
             work
             if isinstance(work, Executor) and setup.grid.pp == 1
-            else Stage(work, group, answer, self._ring, setup.grid)
+            else Stage(work, group, answer, self._ring, setup.grid, drafter and FirstStageDrafter(drafter), width)
         )
         # A step makes thousands of short-lived objects, and a full collection would walk all that torch has imported.
         gc.freeze()

@@ -248,7 +248,7 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: "Cluster | N
         raise
     cache = layout.fit_cache(model_config.free_memory)
     info, whole = layout.info(cache), layout.job(cache.capacity)
-    of_stages = [replace(whole, cut=cut) for cut in layout.cuts]
+    of_stages = [replace(whole, cut=cut, draft=None if cut.earlier else whole.draft) for cut in layout.cuts]
     if options.model_impl == "auto" or not model.route.is_packed:
         warn(
             f"Since {model_config.obstacle_to_decoder}, the model runs on {info.route}. {_advice(model_config)}".strip()

@@ -135,6 +135,7 @@ class Decoder:
     # From the stage's input, those of its own layers and all later ones. Only the first stage has their table.
     per_layer_embeddings: Callable[[Operations, Rows], Rows] | None = None
     later_embeddings: range = range(0)  # the columns of those that it hands on
+    lent_exit: Exit | None = None  # which a first stage holds only for its draft head
 
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own vocabulary]. Captures the input of the model's first layer and the output of each."""
@@ -155,7 +156,8 @@ class Decoder:
         if self.exit is None:
             if self.later_embeddings:
                 x = ops.join(x, ops.columns(embeddings, self.later_embeddings))
-            ops.share(ops.join(x, self.handed_on.read(ops)) if self.handed_on else x)
+            shared = ops.join(x, self.handed_on.read(ops)) if self.handed_on else x
+            ops.share(ops.join(shared, reduce(ops.add, tapped)) if tapped else shared)
             return ops.keep_outputs(x)
         if tapped:
             ops.share(reduce(ops.add, tapped))

@@ -14,7 +14,7 @@ from shardwise.models.layers.interface import Branches
 from shardwise.models.layers.per_layer_embeddings import PerLayerEmbeddingsSpec
 from shardwise.models.quantize import shapes_read
 from shardwise.models.shard_plan import DecoderPlan
-from shardwise.models.spec import ModelSpec
+from shardwise.models.spec import EagleSpec, ModelSpec
 from shardwise.models.state_transfer import HeldState
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.sharding.ranges import scaled, total_length
@@ -32,9 +32,11 @@ def random_tensors(spec: ModelSpec, plan: DecoderPlan, dtype: str) -> dict[str, 
 
 
 def load_decoder(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> Decoder:
-    end = _exit(spec, loader) if plan.is_last else None
+    end = _exit(spec, loader) if plan.is_last or plan.lends_head else None
     entry = _entry(spec, loader, end.head.matrix if end and spec.tied else None) if plan.layers.start == 0 else None
     decoder = Decoder(Given(range(spec.hidden), spec.hidden), entry, _layers(spec, plan, loader), end)
+    if not plan.is_last:
+        decoder = replace(decoder, exit=None, lent_exit=end)
     if spec.per_layer_embeddings:
         return _with_per_layer_embeddings(decoder, spec.per_layer_embeddings, plan, loader)
     return _with_deepstack(decoder, spec, plan.layers, loader.rank) if plan.layers.start < spec.deepstack else decoder
@@ -68,12 +70,23 @@ def _with_deepstack(decoder: Decoder, spec: ModelSpec, own: range, rank: int) ->
     )
 
 
-def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: Decoder) -> tuple[Decoder, EagleHead]:
-    """The model, which now shares its features, and the head."""
-    eagle = spec.eagle
-    assert eagle and model.entry and model.exit
+def with_features(model: Decoder, plan: DecoderPlan, eagle: EagleSpec, of_head: WeightLoader) -> Decoder:
+    """It shares its stage's part of the features that a draft head reads."""
+    taps = {}
+    for layer in eagle.taps_in(plan.layers):
+        index = eagle.taps.index(layer)
+        inputs = scaled(range(index, index + 1), eagle.fusion_inputs // len(eagle.taps))
+        part = replace(eagle.fusion, inputs=inputs, bias=None if index else eagle.fusion.bias)
+        taps[layer - plan.layers.start] = Projection(of_head.matrix(part))
+    return replace(model, taps=taps, shares_last_state=not eagle.taps)
+
+
+def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: Decoder) -> EagleHead:
+    """Beside the model's first stage."""
+    eagle, of_model = spec.eagle, model.exit or model.lent_exit
+    assert eagle and model.entry
     norm = loader.norm(spec.final_norm) if spec.final_norm else None
-    head = EagleHead(
+    return EagleHead(
         tokens=model.entry.tokens if spec.embedding in eagle.borrowed else _table(loader, spec.embedding),
         hidden=spec.hidden,
         fusion=None if eagle.taps else Projection(loader.matrix(eagle.fusion)),
@@ -81,14 +94,8 @@ def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: 
         embedding_norm=loader.norm(eagle.embedding_norm) if eagle.embedding_norm else None,
         is_residual_normed=eagle.is_residual_normed,
         layers=_layers(spec, plan, loader),
-        exit=replace(model.exit, norm=norm) if spec.head_weight in eagle.borrowed else _exit(spec, loader),
+        exit=replace(of_model, norm=norm) if of_model and spec.borrows_head else _exit(spec, loader),
     )
-    taps = {}
-    for index, layer in enumerate(eagle.taps):
-        inputs = scaled(range(index, index + 1), eagle.fusion_inputs // len(eagle.taps))
-        part = replace(eagle.fusion, inputs=inputs, bias=None if index else eagle.fusion.bias)
-        taps[layer] = Projection(loader.matrix(part))
-    return replace(model, taps=taps, shares_last_state=not taps), head
 
 
 def _table(loader: WeightLoader, name: str, offset: int = 0, tied: Matrix | None = None) -> Table:

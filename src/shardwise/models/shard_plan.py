@@ -35,6 +35,7 @@ class DecoderPlan:
     feed_forwards: dict[int, Sharded[FeedForwardSpec]]
     layers: range
     is_last: bool  # so it has the output head
+    lends_head: bool = False  # it has that too, for a draft head
 
     @property
     def ranks(self) -> int:
@@ -95,6 +96,7 @@ def plan_decoder(
     aligned_from: float = math.inf,
     layers: range | None = None,
     whole_experts: bool = False,
+    lends_head: bool = False,
 ) -> DecoderPlan:
     """Inner widths of at least `aligned_from` are split in whole quantization blocks."""
     splitter = Splitter(spec.hidden, shares, aligned_from, whole_experts)
@@ -102,7 +104,7 @@ def plan_decoder(
     is_last, vocab_ranges = layers.stop == len(spec.layers), splitter.deal("rows", spec.vocabulary)
     if layers.start == 0:
         _split_entry(spec, splitter, vocab_ranges)
-    if is_last:
+    if is_last or lends_head:
         _split_exit(spec, splitter, vocab_ranges)
     mixers, feed_forwards = {}, {}
     for index in layers:
@@ -117,7 +119,7 @@ def plan_decoder(
             feed_forwards[index] = Sharded(layer.feed_forward, layer.feed_forward.split(splitter))
     if spec.eagle:
         _split_eagle(spec, spec.eagle, splitter, vocab_ranges)
-    return DecoderPlan(splitter.tensors, vocab_ranges, mixers, feed_forwards, layers, is_last)
+    return DecoderPlan(splitter.tensors, vocab_ranges, mixers, feed_forwards, layers, is_last, lends_head)
 
 
 def deal_layers(costs: Sequence[float], shares: Sequence[float]) -> list[range]:

@@ -48,6 +48,10 @@ class EagleSpec:
     token_ids: tuple[int, ...] | None = None  # that of each row of the output head, if it has fewer than the model's
     borrowed: frozenset[str] = frozenset()  # the tables for which it uses the model's
 
+    def taps_in(self, stage: range) -> list[int]:
+        """Those that a stage with these layers reads. A layer's input belongs to the stage that computes it."""
+        return [tap for tap in self.taps if max(tap - 1, 0) in stage]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
@@ -101,6 +105,10 @@ class ModelSpec:
     @property
     def borrowed(self) -> frozenset[str]:
         return self.eagle.borrowed if self.eagle else frozenset()
+
+    @property
+    def borrows_head(self) -> bool:
+        return self.head_weight in self.borrowed
 
     @property
     def embedding_width(self) -> int:

@@ -142,7 +142,7 @@ class Candidates:
 
     @property
     def _most_stages(self) -> int:
-        return 1 if self.draft else len(self.model.spec.inseparable)
+        return len(self.model.spec.inseparable)
 
     def _may_fit(self, grid: Grid) -> bool:
         """Spares laying out what could not even hold the weights."""

@@ -107,9 +107,8 @@ class Layout(MemoryBudget):
         self._uncut_tokens = spec.two_way_tokens  # such an image cannot be cut
         self.step = StepLimits(max(tokens, self._uncut_tokens + outputs), outputs)
         self.shares = options.shares_of(grid.tp * grid.pp)
+        self.draft: Layout | None = Layout(draft, *options.for_draft(devices), is_draft=True) if draft else None
         self.plan, self.stages = self._plans(options)
-        of_draft = replace(options, max_context=None, expert_parallel=False)
-        self.draft: Layout | None = Layout(draft, devices, of_draft, is_draft=True) if draft else None
         if not draft and not is_draft:  # a draft reads the whole text, under the model's block numbers
             self.cache_groups = self._cache_groups()
         self.has_states = bool(spec.state_shapes or (draft and draft.spec.state_shapes))
@@ -132,15 +131,23 @@ class Layout(MemoryBudget):
         quant_formats = {name: each for name, each in self.quant_formats.items() if name in plan.tensors}
         own = capacity if self.spec.state_shapes else replace(capacity, state_slots=0)
         job = DecoderJob(self.spec, plan, tensors, quant_formats, self.dtype, self.kv_dtype, own)
-        if self.draft:
+        if self.draft and (plan.layers.start == 0 or self.draft.spec.eagle):
             of_draft = replace(capacity, starts_as_zeros=bool(self.draft.spec.eagle))
-            job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
+            part = self.draft._plan_of_features() if plan.layers.start else None
+            job = replace(job, draft=replace(self.draft.job(of_draft, part), speculation=None))
         return replace(job, speculation=self._speculation(), adapters=self.weights.adapters)
 
     def bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
         if name in self.quant_formats:
             return int(math.prod(shape) * self.platform.block_bytes(self.quant_formats[name]) / BLOCK)
         return math.prod(shape) * (STORAGE[self.dtype].itemsize if len(shape) == 2 else 4)
+
+    def _plan_of_features(self) -> DecoderPlan:
+        """Of a draft head, for the model's later stages."""
+        eagle = self.spec.eagle
+        names = (eagle.fusion.weight, eagle.fusion.bias) if eagle and eagle.taps else ()
+        tensors = {name: each for name, each in self.plan.tensors.items() if name in names}
+        return replace(self.plan, tensors=tensors, mixers={}, feed_forwards={}, layers=range(0))
 
     def _plans(self, options: Options) -> tuple[DecoderPlan, list[DecoderPlan]]:
         """Of the whole model on the first stage's ranks, and of each stage."""
@@ -157,14 +164,17 @@ class Layout(MemoryBudget):
         aligned_from = 0 if self.quant_formats else self.platform.aligns_from_width
         shares = [self.shares[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
 
-        def plan(own: Sequence[float], layers: range | None) -> DecoderPlan:
-            return plan_decoder(model, own, aligned_from, layers, options.expert_parallel)
+        def plan(own: Sequence[float], layers: range | None, lends_head: bool = False) -> DecoderPlan:
+            return plan_decoder(model, own, aligned_from, layers, options.expert_parallel, lends_head)
 
         whole = plan(shares[0], None)
         if pp == 1:
             return whole, [whole]
-        dealt = deal_layers([self.bytes_read_per_token(plan([1], run)) for run in runs], list(map(sum, shares)))
-        return whole, list(map(plan, shares, (range(runs[own[0]].start, runs[own[-1]].stop) for own in dealt)))
+        lends = [bool(self.draft and self.draft.spec.borrows_head), *[False] * (len(runs) - 1)]
+        costs = [self.bytes_read_per_token(plan([1], *each)) for each in zip(runs, lends, strict=True)]
+        costs[0] += self.draft.bytes_read_per_token(self.draft.plan) if self.draft else 0
+        dealt = deal_layers(costs, list(map(sum, shares)))
+        return whole, list(map(plan, shares, (range(runs[own[0]].start, runs[own[-1]].stop) for own in dealt), lends))
 
     def _cache_groups(self) -> CacheGroups:
         mixers, shapes = self.spec.mixers, self.spec.cache_shapes
@@ -182,7 +192,7 @@ class Layout(MemoryBudget):
         if self.draft:
             draft, head = self.draft.spec, self.spec.head_weight
             kind, read = "eagle" if draft.eagle else "model", self.draft.bytes_read_per_token(self.draft.plan)
-            if draft.head_weight in draft.borrowed:
+            if draft.borrows_head:
                 read += self.bytes_of(head, self.plan.tensors[head].shape)
             share = read / self.bytes_read_per_token(self.plan)
         written = sum(map(self.plan.state_bytes, range(self.plan.ranks)))  # each draft token leaves a state
@@ -205,9 +215,7 @@ class Layout(MemoryBudget):
             own = [self._padded_footprint()] * self.grid.tp
         else:
             own = [each for plan in self.stages for each in self._footprints(plan)]
-        if self.draft is None:
-            return own
-        return [ours + theirs for ours, theirs in zip(own, self.draft.replica_footprints(), strict=True)]
+        return self._with_draft(own)
 
     def _padded_footprint(self) -> Footprint:
         """Of a rank that holds as much of each tensor and each cache as any other."""

@@ -50,7 +50,7 @@ def faster_split(
     tp = math.gcd(grid.tp, *(len(each.ranks) for each in available.machines))
     try:
         staged = lay_out(options := replace(asked, tp=tp, pp=grid.tp // tp))
-    except InvalidArgument:  # such as too few layers, or a draft model
+    except InvalidArgument:  # such as too few layers
         return asked, layout
     contexts = [each.longest_context(available.free_memory) for each in (layout, staged)]
     if contexts[1] < max(1, min(contexts[0], asked.max_context or _USEFUL_CONTEXT)):

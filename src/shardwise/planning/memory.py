@@ -155,6 +155,11 @@ class MemoryBudget:
         capacity = Capacity(*self.step, blocks, context=context, sparsity=sparsity, spread=self.spread, groups=groups)
         return CacheSize(tokens, context, replace(capacity, state_slots=slots))
 
+    def _with_draft(self, own: list[Footprint]) -> list[Footprint]:
+        """Which is on the first stage's ranks."""
+        of_draft = self.draft.replica_footprints() if self.draft else []
+        return [*map(operator.add, own, of_draft), *own[len(of_draft) :]]
+
     def _set_step(self, step: StepLimits) -> None:
         self.step = step._replace(tokens=max(step.tokens, self._uncut_tokens + step.outputs))
         if self.draft:

@@ -24,10 +24,17 @@ class DecoderJob:
     kv_dtype: str
     capacity: Capacity
     speculation: SpeculativeConfig | None = None
-    draft: "DecoderJob | None" = None
+    draft: "DecoderJob | None" = None  # after the first stage, only a head's, with just what makes its features
     # Ranks that round differently could choose different experts at a near tie, so then the first chooses for all.
     shares_routes: bool = False
     adapters: Sequence[UnmergedAdapter] = ()
+
+    @property
+    def feature_width(self) -> int:
+        """0 unless its stage adds to the features of a draft head."""
+        if not (self.draft and (eagle := self.draft.spec.eagle)):
+            return 0
+        return self.draft.spec.hidden * bool(eagle.taps_in(self.plan.layers) if eagle.taps else self.plan.is_last)
 
     @property
     def weights_identity(self) -> object:

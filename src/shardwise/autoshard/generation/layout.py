@@ -75,7 +75,8 @@ class OwnCodeLayout(MemoryBudget):
         self.model, self.route, self.grid = model, model.route, options.grid_of(len(devices))
         self.platform = platform = choose_platform(options.backend, devices)
         available, (tp, pp, _) = model.model_config.available, self.grid
-        super().__init__(model.dtype, devices, options, model.context, model.limit, available.machines, platform)
+        machines = () if is_draft else available.machines
+        super().__init__(model.dtype, devices, options, model.context, model.limit, machines, platform)
         platform.check_formats(each.kind for each in model.skeleton.quantized.values())
         self.kv_dtype = model.dtype if options.kv_dtype == "auto" else options.kv_dtype
         self.step = StepLimits(min(self.step.tokens, max(self.step.tokens // pp, self.step.outputs)), self.step.outputs)
@@ -83,13 +84,13 @@ class OwnCodeLayout(MemoryBudget):
         self._shares, self.plan = shares[:tp], model.planner.plan(tp, shares[:tp])  # one plan serves every stage
         self.cuts = self._cuts([sum(shares[stage * tp : (stage + 1) * tp]) for stage in range(pp)])
         self._check_rounding()
-        of_draft = replace(options, max_context=None, cache_split="heads")
+        of_draft = replace(options, cache_split="heads").for_draft(devices)
         self.draft_source = draft
         self.draft: OwnCodeLayout | Layout | None = None
         if isinstance(draft, OwnCodeModel):
-            self.draft = OwnCodeLayout(draft, devices, of_draft, None, is_draft=True)
+            self.draft = OwnCodeLayout(draft, *of_draft, None, is_draft=True)
         elif draft:
-            self.draft = Layout(draft, devices, of_draft, is_draft=True)
+            self.draft = Layout(draft, *of_draft, is_draft=True)
         elif not is_draft:  # a draft reads the whole text, under the model's block numbers
             self.cache_groups = self._cache_groups()
         self.has_states = bool(self.route.mixers or (self.draft and self.draft.has_states))
@@ -142,10 +143,7 @@ class OwnCodeLayout(MemoryBudget):
         )
 
     def replica_footprints(self) -> list[Footprint]:
-        own = [self._footprint(cut, rank) for cut in self.cuts for rank in range(self.grid.tp)]
-        if self.draft is None:
-            return own
-        return [ours + theirs for ours, theirs in zip(own, self.draft.replica_footprints(), strict=True)]
+        return self._with_draft([self._footprint(cut, rank) for cut in self.cuts for rank in range(self.grid.tp)])
 
     def _cuts(self, shares: Sequence[float]) -> list[Cut]:
         layers, module = self.route.layers, self.model.skeleton.module

@@ -48,7 +48,7 @@ def serve(process: RankProcess) -> NoReturn:
             draft = _Shard(job.draft, rank.worker, process.count_read)
             drafting, of_draft = SampledModel(draft.runner, rank.group, draft.vocab_range), draft.held
         else:
-            drafting, _, _, of_draft = rank.load_decoder(job.draft)
+            drafting, _, _, of_draft, _ = rank.load_decoder(job.draft)
         assert isinstance(drafting, SampledModel)
         drafter = ModelDrafter(drafting, job.draft.capacity)
         held = Ready(held.weight_bytes + of_draft.weight_bytes, held.cache_bytes + of_draft.cache_bytes)

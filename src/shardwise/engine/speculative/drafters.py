@@ -5,7 +5,7 @@ What is stale in them costs draft tokens, and no answer.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,8 +13,10 @@ import numpy as np
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Segment
 from shardwise.engine.sampled_model import Output, SampledModel
 from shardwise.engine.sampling.sampler import SamplingState
+from shardwise.engine.speculative.checks import accepted_rows, checks_of
 from shardwise.engine.speculative.draft_states import DraftStates
 from shardwise.protocol.draft_tree import Draft, chain_length, depths_of, subtree
+from shardwise.protocol.messages import Step, Update
 from shardwise.tensors.dtypes import Array
 
 
@@ -42,9 +44,28 @@ class Drafter(ABC):
     def rule_out(self, ids: Array) -> None:
         self._model.rule_out(ids)
 
-    def forget(self, request: int) -> None:
-        self._states.pop(request, None)
-        self.restart(request)
+    def begin(self, step: Step) -> None:
+        for request in step.closed:
+            self._states.pop(request, None)
+        for request in (*step.closed, *step.admitted):
+            self.restart(request)
+
+    def filled(self, step: Step, states: Mapping[int, SamplingState]) -> Step:
+        """With the tokens of its drafts. `states` are the model's, by request."""
+        jobs = [Growing(states[c.request], c, step.drafts[c.request]) for c in step.chunks if c.request in step.drafts]
+        if not jobs:
+            return step
+        return step._replace(drafts={job.chunk.request: each for job, each in zip(jobs, self.fill(jobs), strict=True)})
+
+    def end(self, step: Step, updates: Sequence[Update], features: Array, states: Mapping[int, SamplingState]) -> None:
+        """`features` has a row for each token that the filled step ran."""
+        checks, first, seen = checks_of(step.drafts), 0, []
+        for chunk, update in zip(step.chunks, updates, strict=True):
+            check = checks.get(chunk.request)
+            if chunk.request in states:  # even those that need no draft, since later ones reuse their blocks
+                seen.append((states[chunk.request], chunk, features[first:][accepted_rows(chunk, check, update)]))
+            first += len(chunk.tokens) + (len(check.draft) if check else 0)
+        self.observe(seen)
 
     @abstractmethod
     def restart(self, request: int) -> None:
