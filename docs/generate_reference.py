@@ -1,4 +1,4 @@
-"""Writes the reference pages of the options and the commands, from their declarations.
+"""Writes the reference pages of the options and the commands, and the table of refused combinations.
 
 The pages are committed, so that they can be read without building the site. tests/test_docs.py checks that they are
 current.
@@ -6,6 +6,7 @@ current.
 
 import inspect
 import json
+import re
 from collections import defaultdict
 from dataclasses import is_dataclass
 from itertools import groupby
@@ -14,7 +15,9 @@ from pathlib import Path
 import typer.main
 
 import shardwise as sw
+from shardwise.backends.registry import PLATFORMS
 from shardwise.cli.app import app
+from shardwise.combinations import Limit
 from shardwise.config import LLMArguments, LoadArguments, ParallelizeArguments, PlanArguments
 from shardwise.declarations import declarations, spelling
 
@@ -129,14 +132,35 @@ def commands_page(commands):
         yield from command_section(name, command, option_names)
 
 
+def with_code(text):
+    """Marks what users would type, in the words of an error."""
+    return re.sub(r"(?<!`)\b(sw\.\w+|\w+=\"\w+\"|(?<=as )adapter)", r"`\1`", text)
+
+
+def limit_row(situation, excludes, advice):
+    return f"| {situation} | {', '.join(each if ' ' in each else f'`{each}`' for each in excludes)} | {advice} |"
+
+
+def with_limits(page):
+    """The page is written by hand, but for its first table."""
+    rows = [limit_row(each.situation, each.excludes, with_code(each.advice)) for each in Limit]
+    for platform in PLATFORMS.values():
+        if names := [name for each in platform.declined_options for name in each]:
+            rows.append(limit_row(f'`devices="{platform.default_devices}"`', names, "Use other devices."))
+    table = "\n".join([HEADER, "", "| With | You cannot use | What to do |", "|---|---|---|", *rows, ""])
+    start, end = re.search(r"<!--.*\n\n(\|.*\n)+", page).span()
+    return page[:start] + table + page[end:]
+
+
 def pages():
     """The text of each page, by its path."""
     commands = typer.main.get_command(app).commands
     folder = Path(__file__).parent / "reference"
-    return {
+    whole = {
         folder / name: "\n\n".join([HEADER, *page(commands)]) + "\n"
         for name, page in [("options.md", options_page), ("commands.md", commands_page)]
     }
+    return whole | {folder / "combinations.md": with_limits((folder / "combinations.md").read_text())}
 
 
 if __name__ == "__main__":

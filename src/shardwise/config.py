@@ -13,6 +13,7 @@ from shardwise.backends.platform import Platform
 from shardwise.backends.registry import PLATFORMS, platform_of
 from shardwise.backends.sparsity import Sparsity
 from shardwise.backends.xla.settings import read_buckets
+from shardwise.combinations import Limit, refuse
 from shardwise.declarations import Check, Group, Option, check_fields, comma_separated, instance_of, integer, positive
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_positive, explained
 from shardwise.protocol.draft_tree import read_shape
@@ -330,10 +331,8 @@ class Options(LLMOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.adapter is not None and self.random_weights:
-            raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
         if self.random_weights:
-            self.refuse(["adapters"], "they need the model's own weights, and random_weights is given")
+            self.check_against(Limit.RANDOM_WEIGHTS)
         self._check_ranks()
         self._check_decoding()
         self._check_platform()
@@ -353,9 +352,10 @@ class Options(LLMOptions):
 
     def refuse_for_own_code(self, reason: str) -> None:
         """The layouts that only optimized model families have."""
-        self.refuse(["adapters"], f"{reason}. That can only merge one, given as adapter")
-        if not self.device_platform.has_one_process:  # which has refused them already, and settled `cache_split`
-            self.refuse(("expert_parallel", "cache_split"), reason)
+        used = self.given(Limit.OWN_CODE.excludes)
+        if self.device_platform.has_one_process:  # which has settled `cache_split` itself
+            used.remove("cache_split")
+        Limit.OWN_CODE.check(used, why=reason)
 
     def grid_of(self, ranks: int) -> Grid:
         return Grid(ranks // (self.pp * self.dp), self.pp, self.dp)
@@ -379,11 +379,14 @@ class Options(LLMOptions):
         )
 
     def given(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if getattr(self, name) != getattr(Options, name)]
+        """Those of them that are options, and do not have their default."""
+        return [name for name in names if getattr(self, name, None) != getattr(Options, name, None)]
+
+    def check_against(self, limit: Limit, **details: object) -> None:
+        limit.check(self.given(limit.excludes), **details)
 
     def refuse(self, names: Sequence[str], reason: str) -> None:
-        if given := self.given(names):
-            raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
+        refuse(self.given(names), reason)
 
     def _check_platform(self) -> None:
         if self.devices == "auto" and self.backend != "auto":

@@ -155,5 +155,5 @@ def test_the_budget_counts_the_slots():
     assert sizes(12_000_000) == (1024, 6)
     with pytest.raises(NotEnoughMemory, match="the 20 state_slots"):
         sizes(12_000_000, state_slots=20)
-    with pytest.raises(InvalidArgument, match="state_slots needs recurrent layers"):
+    with pytest.raises(InvalidArgument, match="state_slots cannot be used here: that needs recurrent layers"):
         Layout(ModelWeights(describe(tiny().config), "float32", None), ["cpu"], Options(state_slots=9))

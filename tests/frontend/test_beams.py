@@ -115,7 +115,7 @@ def test_refusals(llm):
             llm.generate(PROMPT, **{"num_beams": 2, name: value})
     with pytest.raises(ValueError, match="length_penalty is an option of beam search"):
         llm.generate(PROMPT, length_penalty=2)
-    with pytest.raises(ValueError, match="num_beams cannot be used in a stream"):
+    with pytest.raises(ValueError, match="stream cannot be used here: num_beams"):
         llm.stream(PROMPT, num_beams=2)
     with pytest.raises(ValueError, match="found only 1"):
         llm.generate(PROMPT, num_beams=2, n=2, max_tokens=2, logit_bias=dict.fromkeys(range(100), -float("inf")))

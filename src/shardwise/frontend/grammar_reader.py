@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
+from shardwise.combinations import STRUCTURES
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend import gbnf
 from shardwise.frontend.chat.constraints import ReplyGrammar
 from shardwise.frontend.grammar_limits import check_schema, compiles_within, may_be_slow
-from shardwise.frontend.sampling_params import STRUCTURES, SamplingParams
+from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.protocol import grammar_compiler
 from shardwise.protocol.grammar_compiler import KEPT_GRAMMARS, Grammars, import_llguidance, too_complex
 from shardwise.protocol.messages import Grammar, GrammarOrder, Vocabulary

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
+from shardwise.combinations import Limit
 from shardwise.config import LLMArguments, Options
 from shardwise.declarations import method_takes
 from shardwise.distributed.caller.local_pool import Rank
@@ -293,9 +294,9 @@ class LLM(PoolingMethods):
         options = chosen.chat_options(options) if is_chat(prompt) else options
         read = self._engine.prompts.read_any(prompt, "The prompt", options)
         if read.embedded:
-            raise InvalidArgument("export_cache needs a prompt of text or ids, not of embeddings.")
+            Limit.PROMPT_EMBEDDINGS.check(["export_cache"])
         if read.images:
-            raise InvalidArgument("export_cache needs a chat without images, since a cache file knows only token ids.")
+            Limit.IMAGES.check(["export_cache"])
         return self._engine.cache_files.export(read.ids, path, chosen.number)
 
     def import_cache(self, source: bytes | str | os.PathLike[str]) -> list[int]:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 from shardwise.backends.platform import Platform
 from shardwise.backends.registry import PLATFORMS
 from shardwise.checkpoint.held_tower import HeldTower
+from shardwise.combinations import STREAM, Limit
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
-from shardwise.errors import InvalidArgument, check_integer
+from shardwise.errors import check_integer
 from shardwise.frontend import calls
 from shardwise.frontend.adapters import Adapters
 from shardwise.frontend.beam_search import BeamSearch
@@ -27,7 +28,7 @@ from shardwise.frontend.inputs.prompts import Encoded, PromptReader, is_chat, na
 from shardwise.frontend.inputs.token_finder import TokenFinder
 from shardwise.frontend.outputs import OutputProcessor
 from shardwise.frontend.reopening.files import OpenedFiles
-from shardwise.frontend.sampling_params import SamplingParams, params_for_each
+from shardwise.frontend.sampling_params import SamplingParams, options_in_use, params_for_each
 from shardwise.frontend.save import ModelFiles, save_decoder
 from shardwise.frontend.unused_ids import tokenless_ids
 from shardwise.models.weight_reader import tensors_on_ranks
@@ -101,19 +102,13 @@ class LLMEngine:
 
     def require_optimized(self, purpose: str) -> None:
         if not self.prompts.embedding_width:
-            raise InvalidArgument(
-                f"{purpose} needs an optimized model family, and this model runs on transformers' code. "
-                "Open it with sw.load, whose generate is that of transformers."
-            )
+            Limit.CALLS_ON_OWN_CODE.check([purpose])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         job, ask = self.job, self.client.ask
         self.client.check_open()
         if self.adapters.always_applied:
-            raise InvalidArgument(
-                "This quantized model runs its adapter unmerged, so save would leave that out. To merge the two, use "
-                "`shardwise convert`."
-            )
+            Limit.UNMERGED_ADAPTER.check(["save"])
         if isinstance(job, DecoderJob):
             save_decoder(
                 folder,
@@ -151,7 +146,8 @@ class LLMEngine:
     def forward(self, prompt: object, wants: Literal["logits", "states"], adapter: object = None) -> list[Array]:
         """The hidden states of one prompt, if they are wanted, and then its logits."""
         self._check_caller()
-        self._require_decoder_only("Scoring a prompt")
+        if self.info.decoder_start is not None:
+            Limit.ENCODER_DECODER.check(["logits"])
         read = self.prompts.read_prompt(prompt, "The prompt", new_tokens=0)
         request = Request(self.client.new_id(), read.ids, SamplingMetadata(), wants=wants, embedded=read.embedded)
         return calls.fetch_arrays(self.client, replace(request, adapter=self.adapters.choose(adapter).number))
@@ -223,27 +219,20 @@ class LLMEngine:
             self.client.tell_replicas(Tokenless(ids))
         return ids
 
-    def _require_decoder_only(self, purpose: str) -> None:
-        if self.info.decoder_start is not None:
-            raise InvalidArgument(f"{purpose} is not for an encoder-decoder, whose prompt has no logits. Use sw.load.")
-
     def _check_caller(self) -> None:
         if self.info.check_caller:
             self.info.check_caller()
 
     def _check_request(self, prompt: Encoded, given: SamplingParams, streaming: bool) -> None:
+        used = [*options_in_use(given), *[STREAM] * streaming]
+        if not self.info.reuses_prefixes:
+            Limit.NO_PAGED_CACHE.check(used, route=self.info.route)
         if given.num_beams > 1:
-            if not self.info.reuses_prefixes:
-                raise InvalidArgument(
-                    f"num_beams needs a paged KV cache, and this model runs on {self.info.route}. "
-                    "Open it with sw.load, whose generate is that of transformers."
-                )
-            if streaming:
-                raise InvalidArgument("num_beams cannot be used in a stream: the best text is known only at the end.")
-        if prompt.embedded and given.prompt_logprobs is not None:
-            raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
-        if given.prompt_logprobs is not None:
-            self._require_decoder_only("prompt_logprobs")
+            Limit.BEAMS.check(used)
+        if prompt.embedded:
+            Limit.PROMPT_EMBEDDINGS.check(used)
+        if self.info.decoder_start is not None:
+            Limit.ENCODER_DECODER.check(used)
         if given.stop:
             self.prompts.require_tokenizer("stop")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
+from shardwise.combinations import STRUCTURES, Limit
 from shardwise.declarations import (
     Group,
     Option,
@@ -23,24 +24,16 @@ from shardwise.errors import InvalidArgument, check_choice, check_integer, check
 MAX_SAMPLES = 10_000
 MAX_BEAMS = 256
 MAX_LOGPROBS = 2048  # every rank builds a step's entries; logits() gives whole rows
-STRUCTURES = ("json_schema", "regex", "choice", "grammar")
-# They could leave no token to choose.
-NOT_WITH_STRUCTURES = ("min_tokens", "ignore_eos", "no_repeat_ngram_size", "bad_words")
 _LONGEST_NGRAM = 256
 
-# Options that beam search does not apply, with their neutral values.
-_NOT_WITH_BEAMS = {
-    "temperature": [0],
-    "top_k": [0, -1],
-    "top_p": [1],
-    "min_p": [0],
-    "presence_penalty": [0],
-    "frequency_penalty": [0],
-    "prompt_logprobs": [],
-    "json_schema": [],
-    "regex": [],
-    "choice": [],
-    "grammar": [],
+# The options that some feature excludes, and the values beside None with which they have no effect.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["temperature", "min_p", "presence_penalty", "frequency_penalty"], (0,)),
+    **dict.fromkeys(["min_tokens", "ignore_eos", "no_repeat_ngram_size"], (0,)),
+    **dict.fromkeys(["top_p", "num_beams"], (1,)),
+    **dict.fromkeys(["prompt_logprobs", *STRUCTURES], ()),
+    "top_k": (0, -1),
+    "bad_words": ((),),
 }
 
 
@@ -215,9 +208,10 @@ class SamplingParams:
         if self.min_tokens and self.max_tokens:
             check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         given = [name for name in STRUCTURES if getattr(self, name) is not None]
-        given += [name for name in NOT_WITH_STRUCTURES if given and getattr(self, name)]
         if len(given) > 1:
             raise InvalidArgument(f"{given[0]} and {given[1]} cannot be used together.")
+        if given:
+            Limit.STRUCTURED_OUTPUT.check(options_in_use(self), structure=given[0])
         self._check_beams()
 
     def _check_beams(self) -> None:
@@ -228,9 +222,11 @@ class SamplingParams:
             return
         if self.n > self.num_beams:
             raise InvalidArgument(f"n is {self.n}, but {self.num_beams} beams give no more texts. Raise num_beams.")
-        for name, neutral in _NOT_WITH_BEAMS.items():
-            if getattr(self, name) not in (None, *neutral):
-                raise InvalidArgument(f"{name} and num_beams cannot be used together.")
+        Limit.BEAMS.check(options_in_use(self))
+
+
+def options_in_use(params: SamplingParams) -> list[str]:
+    return [name for name, neutral in _NEUTRAL.items() if getattr(params, name) not in (None, *neutral)]
 
 
 def params_for_each(prompts: int, params: object, options: Mapping[str, Any]) -> list[SamplingParams]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.checkpoint.catalog import read_catalog
+from shardwise.combinations import EAGLE_HEAD, MTP, Limit
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.models.spec import ModelSpec
 from shardwise.planning.layout import ModelWeights
@@ -122,10 +123,8 @@ def read_draft_model(model: ModelConfig) -> ModelConfig | None:
                 _check_tokenizers(model, own)
                 return own
     if own is not None or model.options.draft == "mtp":
-        raise InvalidArgument(
-            f'A draft head needs an optimized model family, and {model.obstacle_to_decoder}. Use draft="ngram", or a '
-            "smaller model."
-        )
+        why = f"a draft head needs an optimized model family, and {model.obstacle_to_decoder}"
+        Limit.OWN_CODE.check([EAGLE_HEAD if own else MTP], why=why)
     return None
 
 

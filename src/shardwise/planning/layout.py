@@ -12,6 +12,7 @@ from shardwise.backends.interface import Capacity
 from shardwise.backends.platform import TORCH_PROCESS_BYTES, StepLimits
 from shardwise.backends.registry import choose_platform
 from shardwise.checkpoint.wrapped import TowerSource
+from shardwise.combinations import Limit
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
 from shardwise.models.identity import settings_of
@@ -93,7 +94,7 @@ class Layout(MemoryBudget):
         self.platform = platform = choose_platform(options.backend, devices)
         super().__init__(dtype, devices, options, spec.context, spec.context_limit, machines, platform)
         if not platform.mixes_adapters:
-            options.refuse(["adapters"], f"the {platform.name} backend can only merge one, given as adapter")
+            options.check_against(Limit.MERGING_BACKEND, backend=platform.name)
         self.spec, self.backend = spec, platform.name
         self.quant_formats = formats_of(spec, model.tensors or {}, model.quantize) | dict(model.expected_formats)
         platform.check_formats(each.kind for each in self.quant_formats.values())
@@ -112,8 +113,8 @@ class Layout(MemoryBudget):
         if not draft and not is_draft:  # a draft reads the whole text, under the model's block numbers
             self.cache_groups = self._cache_groups()
         self.has_states = bool(spec.state_shapes or (draft and draft.spec.state_shapes))
-        if options.state_slots and not self.has_states and not is_draft:
-            raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
+        if not self.has_states and not is_draft:
+            options.check_against(Limit.NO_RECURRENT_LAYERS)
         if model.tower and not machines:
             self.reserved = TORCH_PROCESS_BYTES + 2 * model.tower.weight_bytes  # as much again to work in
         self._count_footprints()
@@ -159,8 +160,8 @@ class Layout(MemoryBudget):
                 f"pp is {pp}, but layers that share a KV cache or a selection of tokens must be in one stage. "
                 f"Use at most {len(runs)}."
             )
-        if options.expert_parallel and not any(each.routed for each in model.sublayers):
-            raise InvalidArgument("expert_parallel needs a mixture of experts, and this model has none. Leave it out.")
+        if not any(each.routed for each in model.sublayers):
+            options.check_against(Limit.NO_EXPERTS)
         aligned_from = 0 if self.quant_formats else self.platform.aligns_from_width
         shares = [self.shares[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
 

@@ -14,8 +14,9 @@ from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.scratch import Scratch
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.checkpoint.wrapped import TowerSource, is_of_tower, unwrapped_name, wrapped_name
+from shardwise.combinations import Limit
 from shardwise.config import CacheSplit, Options
-from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.errors import ShardwiseError, warn
 from shardwise.host import Host
 from shardwise.models.adapter_changes import CannotStayApart, unmerged
 from shardwise.models.adapters import adaptable, adapted
@@ -83,7 +84,7 @@ class ModelConfig:
         if not (sources := self.adapter_sources):
             return False
         if self.options.random_weights:
-            raise InvalidArgument("An adapter needs the model's own weights, so it cannot go with random_weights.")
+            Limit.RANDOM_WEIGHTS.check(["adapter"])
         for source in sources:
             read_settings(source)
         return True

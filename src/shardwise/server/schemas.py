@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from shardwise.combinations import STRUCTURES
 from shardwise.declarations import keywords_of
 from shardwise.errors import InvalidArgument, check_number, explained
-from shardwise.frontend.sampling_params import STRUCTURES, SamplingParams
+from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.server import limits, other_servers
 from shardwise.server.api_error import ApiError
 from shardwise.server.body_types import Listed, Strict

@@ -86,7 +86,7 @@ def test_its_own_cache_and_one_notice(model_type, tmp_path, caplog):
     with opened(model, tmp_path, "2-cpu", kv_cache_tokens=conformance.CACHE_TOKENS, max_context=64) as llm:
         conformance.check_mixed_batch(llm, model)
         conformance.check_preemption(llm, model)
-        with pytest.raises(ValueError, match=r"num_beams needs a paged KV cache, .* because"):
+        with pytest.raises(ValueError, match=r"num_beams cannot be used here: .* paged KV cache, .* because"):
             llm.generate(PROMPT, num_beams=2)
     assert caplog.text.count("runs on transformers' code") == 1
     with pytest.raises(ValueError, match=r"draft cannot be used here: .* because"):

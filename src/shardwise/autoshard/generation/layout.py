@@ -16,6 +16,7 @@ from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
 from shardwise.backends.interface import Capacity
 from shardwise.backends.platform import TORCH_PROCESS_BYTES, StepLimits
 from shardwise.backends.registry import choose_platform
+from shardwise.combinations import Limit
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
 from shardwise.models.shard_plan import deal_layers
@@ -29,7 +30,6 @@ from shardwise.sharding.ranges import Dealer
 from shardwise.tensors.dtypes import STORAGE
 from shardwise.tensors.module_tree import repeated_layers
 
-_NEEDING_PAGES = ("pp", "draft", "draft_tokens", "kv_dtype", "attention", "state_slots")
 _MIXER_TOKEN_COST = 0.3  # of a step: each draft token runs the mixers alone, on a copy of the state
 _STATE_SHARE = 0.25  # of the memory that the weights leave
 Draft = OwnCodeModel | ModelWeights
@@ -39,9 +39,10 @@ def lay_out(model: OwnCodeModel, has_weights: bool = True) -> "OwnCodeLayout":
     """On the fewest devices that hold the model and a whole context, or else on all of them."""
     available, options = model.model_config.available, model.model_config.options
     # First from the config alone, which spares a download that cannot be used.
-    for each in (OwnCodeModel(model.model_config, has_weights=False), model) if options.given(_NEEDING_PAGES) else ():
+    needs_pages = options.given(Limit.NO_PAGED_CACHE.excludes)
+    for each in (OwnCodeModel(model.model_config, has_weights=False), model) if needs_pages else ():
         if not each.route.is_packed:
-            options.refuse(_NEEDING_PAGES, f"this model runs on transformers' code with {each.route}")
+            Limit.NO_PAGED_CACHE.check(needs_pages, route=f"transformers' code with {each.route}")
     draft = read_own_draft(model, has_weights)
     for devices in available.choices[:-1]:
         with contextlib.suppress(NotEnoughMemory):
@@ -94,8 +95,8 @@ class OwnCodeLayout(MemoryBudget):
         elif not is_draft:  # a draft reads the whole text, under the model's block numbers
             self.cache_groups = self._cache_groups()
         self.has_states = bool(self.route.mixers or (self.draft and self.draft.has_states))
-        if options.state_slots and not self.has_states and not is_draft:
-            raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
+        if not self.has_states and not is_draft:
+            options.check_against(Limit.NO_RECURRENT_LAYERS)
         self._most_running = self._sequences_that_fit()
         self._process = Footprint(0, max(self._process.working, TORCH_PROCESS_BYTES), 0)
         self._count_footprints()

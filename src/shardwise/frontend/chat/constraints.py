@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable
 
+from shardwise.combinations import Limit
 from shardwise.errors import InvalidArgument
 from shardwise.frontend.chat.formats import ToolCallFormat
 from shardwise.frontend.chat.lark import CallRules, Lark, answer_rule, trigger_of
 from shardwise.frontend.chat.markers import NAME, is_distinct
 from shardwise.frontend.chat.protocol import ReplyPlan
 from shardwise.frontend.grammar_limits import check_schema
-from shardwise.frontend.sampling_params import NOT_WITH_STRUCTURES, SamplingParams
+from shardwise.frontend.sampling_params import SamplingParams, options_in_use
 from shardwise.protocol.messages import FreeReasoning
 
 
@@ -19,9 +20,7 @@ class ReplyGrammar:
         is_strict = bool(tools and any(each.is_strict for each in tools.by_name.values()))
         self.binds_calls = bool(tools and (tools.is_required or is_strict or params.json_schema is not None))
         if self.binds_calls:
-            given = [name for name in ("regex", "choice", "grammar", *NOT_WITH_STRUCTURES) if getattr(params, name)]
-            for name in given + ["num_beams"] * (params.num_beams > 1):
-                raise InvalidArgument(f"{name} cannot be used with a strict or required tool.")
+            Limit.BOUND_TOOL_CALLS.check(options_in_use(params))
 
     def rules(self, answer: str | None) -> tuple[str, bytes | None]:
         """Lark, and the pattern after which it applies if the rest is free. `answer` is the rule for the content."""

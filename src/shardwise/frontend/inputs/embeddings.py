@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.combinations import EMBEDDINGS, Limit
 from shardwise.errors import InvalidArgument
 from shardwise.protocol.messages import Embedded
 
@@ -23,7 +24,8 @@ def is_embedded(prompt: object) -> bool:
 
 def read_embedded(prompt: Any, name: str, width: int | None, padded_width: int) -> Embedded:
     if not width:
-        raise InvalidArgument(f"{name} is given as embeddings, which need an optimized model family. Give text or ids.")
+        Limit.CALLS_ON_OWN_CODE.check([EMBEDDINGS])
+    assert width
     if isinstance(prompt, Mapping):
         if others := [key for key in prompt if key != _KEY]:
             raise InvalidArgument(f"{name} has {others[0]!r} beside {_KEY}, which must stand alone.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import Capacity
+from shardwise.combinations import Limit
 from shardwise.errors import InvalidArgument
 from shardwise.frontend.inputs.tower import TowerClient
 from shardwise.models.spec import ModelSpec
@@ -51,7 +52,7 @@ class ImagePrompt:
         capacity, longest = self._encoder.capacity, max(map(len, self._runs))
         fault = f"{self._name} has an image of {longest} tokens that attend to each other both ways"
         if capacity.sparsity:
-            raise InvalidArgument(f"{fault}, which the attention option cannot do. Load the model without it.")
+            Limit.TWO_WAY_IMAGES.check(["attention"], fault=fault)
         if longest > (most := self._encoder.spec.two_way_tokens):
             raise InvalidArgument(f"{fault}, and the model's config allows {most}. Check the processor's settings.")
         size, length = capacity.block_tokens, min(capacity.context, self._length + new_tokens)
