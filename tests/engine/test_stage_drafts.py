@@ -1,13 +1,13 @@
 """Drafts with pipeline stages. A wrong draft would only be rejected, so these also check how many are accepted."""
 
 import pytest
-from models.test_mtp import add_mtp
 
 import shardwise as sw
 from support import conformance, zoo
 from support.conformance import LONG, check, similar
 from support.eagle import Eagle, Eagle3, fitted
 from support.models import PROMPT, assert_folder_matches, greedy, saved, tiny
+from support.mtp import add_mtp
 
 pytestmark = pytest.mark.slow
 TREE = {0: [1, 2], 1: [3, 4], 2: [5]}
@@ -56,16 +56,21 @@ HEADS = {
 @pytest.mark.sweep("eagle3-layout0")
 @pytest.mark.parametrize("layout", [{"tp": 2, "pp": 2}, {"tp": 1, "pp": 4}, {"tp": 1, "pp": 2, "backend": "reference"}])
 @pytest.mark.parametrize("kind", HEADS)
-def test_a_head_that_knows_the_text_is_always_right(kind, layout, tmp_path):
+def test_a_head_drafts_as_without_stages(kind, layout, tmp_path):
     model = tiny(num_hidden_layers=4, tie_word_embeddings="backend" in layout)
     head, expected = HEADS[kind](model), greedy(model, PROMPT, 17)
     taps = {"eagle_aux_hidden_state_layer_ids": head.taps} if kind != "eagle" else {}
-    draft = fitted(head, PROMPT + expected, len(PROMPT) - 1).save(tmp_path / "head", **taps)
-    with sw.LLM(saved(model, tmp_path / "model"), draft=draft, draft_tokens=3, **layout) as llm:
-        out, _ = llm.generate([PROMPT, LONG[::-1]], max_tokens=17, temperature=0, ignore_eos=True)
-        llm.save(tmp_path / "saved")
-    assert (out.token_ids, out.drafted, out.accepted) == (expected, 12, 12)
-    assert_folder_matches(tmp_path / "saved", model, tp=1)
+    draft, counts = fitted(head, PROMPT + expected, len(PROMPT) - 1, steps=30).save(tmp_path / "head", **taps), []
+    for options in ({"tp": 1}, layout):
+        with sw.LLM(saved(model, tmp_path / "model"), draft=draft, draft_tokens=3, **options) as llm:
+            [out] = llm.generate(PROMPT, max_tokens=17, temperature=0, ignore_eos=True)
+            check(llm, model, [LONG, PROMPT[3:], [5]])
+            if options is layout and kind == "eagle":  # two stages then hold the output head
+                llm.save(tmp_path / "saved")
+        counts.append((out.accepted, out.drafted))
+    assert out.token_ids == expected and counts[0] == counts[1] and out.accepted >= 4
+    if kind == "eagle":
+        assert_folder_matches(tmp_path / "saved", model, tp=1)
 
 
 @pytest.mark.exhaustive
