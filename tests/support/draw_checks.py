@@ -168,7 +168,8 @@ def check_mix(trial):
     """One request alone, so that any draft runs, and then a batch in which some go on from its text."""
     draw, first = trial.draw, [*trial.prompt(8, 14), 70, 72, 70, 70, 72, 72, 70]
     [out] = trial.check([first], [trial.params(16, logit_bias=_FEW)])
-    assert out.drafted or trial.options.get("draft") in (None, "ngram") or draw.is_brief
+    if trial.options.get("draft", "ngram") != "ngram" and not draw.is_brief:
+        assert out.drafted or trial.options.get("state_slots") == 3  # each draft token needs a slot
     prompts = [first + out.token_ids, first, trial.prompt(1, 1), trial.prompt(2, 20), trial.prompt(30, 40)]
     kinds = [
         {"logit_bias": _FEW},
