@@ -72,7 +72,9 @@ class EngineRank:
         loop = (
             work
             if isinstance(work, Executor) and setup.grid.pp == 1
-            else Stage(work, group, answer, self._ring, setup.grid, drafter and FirstStageDrafter(drafter), width)
+            else Stage(
+                work, group, answer, self._ring, setup.grid, FirstStageDrafter(drafter) if drafter else None, width
+            )
         )
         # A step makes thousands of short-lived objects, and a full collection would walk all that torch has imported.
         gc.freeze()
