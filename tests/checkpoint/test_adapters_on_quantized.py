@@ -66,6 +66,23 @@ def test_what_cannot_stay_apart_is_merged_into_dequantized_weights(
     assert ("are dequantized" in caplog.text) == is_merged
 
 
+@pytest.mark.sweep("settings0")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens"], "use_dora": True},
+        {"modules_to_save": ["embed_tokens"]},
+        {"trainable_token_indices": [0, 50]},
+    ],
+)
+def test_the_input_embeddings_have_the_adapter(settings, tmp_path):
+    whole = trained(publish(tiny(**WIDTHS), tmp_path / "base", GPTQ), tmp_path / "adapter", **settings)
+    with sw.LLM(tmp_path / "base", adapter=tmp_path / "adapter", tp=1, dtype="float32") as llm:
+        vectors = llm.as_transformers().get_input_embeddings()(torch.tensor(PROMPT))
+        assert_close(llm.logits(vectors), logits_of(whole, PROMPT))
+
+
 def first_loss(model):
     losses = [(model(ids[None], labels=labels[None]).loss, (labels[1:] != -100).sum()) for ids, labels in examples()]
     return (sum(loss * count for loss, count in losses) / sum(count for _, count in losses)).item()

@@ -1,14 +1,13 @@
 """The model's table of embeddings, which stays on the ranks."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from shardwise.errors import InvalidArgument
+from shardwise.frontend.inputs.embedding_table import embedding_table
 from shardwise.frontend.llm_engine import LLMEngine
-from shardwise.models.weight_reader import tensors_on_ranks
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.dtypes import convert
 from shardwise.tensors.sources import TensorSource
@@ -25,9 +24,7 @@ class RemoteEmbedding(torch.nn.Module):
 
     @cached_property
     def _table(self) -> TensorSource:
-        job, name = self._job, self._job.spec.embedding
-        plan = replace(job.plan, tensors={name: job.plan.tensors[name]})
-        return tensors_on_ranks(self._engine.client.ask, job.spec, plan, job.quant_formats)[name]
+        return embedding_table(self._engine.client.ask, self._job)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         distinct, places = ids.cpu().unique(return_inverse=True)

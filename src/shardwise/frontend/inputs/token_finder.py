@@ -1,12 +1,13 @@
 """Finding the tokens of a prompt that is given as their embeddings. Per-layer embeddings are looked up by id."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from shardwise.errors import InvalidArgument
-from shardwise.models.weight_reader import Ask, tensors_on_ranks
+from shardwise.frontend.inputs.embedding_table import embedding_table
+from shardwise.models.weight_reader import Ask
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.sources import read_in_pieces, whole
@@ -30,9 +31,7 @@ class TokenFinder:
 
     @cached_property
     def _ids(self) -> dict[int, int]:
-        job, name = self.job, self.job.spec.embedding
-        plan = replace(job.plan, tensors={name: job.plan.tensors[name]})
-        table = tensors_on_ranks(self.ask, job.spec, plan, job.quant_formats)[name]
+        job, table = self.job, embedding_table(self.ask, self.job)
         ids, scale = dict[int, int](), self._rounded(np.array([job.spec.embedding_scale], np.float32))
         pieces = read_in_pieces(table, whole(table.shape))
         keys = (key for piece in pieces for key in self._keys(convert(piece, "float32") * scale))
