@@ -41,6 +41,7 @@ scenarios.add(4, "fused-and-transposed", follows_peft, "gpt2", 2, 2, {"lora_alph
 scenarios.add(4, "grid", follows_peft, "llama", 4, 1, PATTERNED, {"mode": "2d"})
 scenarios.add(4, "stages", follows_peft, "llama", 2, 1, PATTERNED, {"pp": 2})
 scenarios.add(2, "dora", follows_peft, "llama", 2, 1, {"use_dora": True, "modules_to_save": ["lm_head"]}, {})
+scenarios.add(2, "router-is-a-linear", follows_peft, "llama4_text", 2, 1, {}, {})
 CONFIG = peft.LoraConfig(target_modules=["q_proj", "o_proj", "lm_head"])
 scenarios.add(2, "peft-config", follows_peft, "qwen3", 2, 1, {"config": CONFIG}, {})
 

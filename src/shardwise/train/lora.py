@@ -134,7 +134,10 @@ def _targets(model: Any, chosen: LoraSettings) -> list[str]:
     linears = [path for path in linears if not isinstance(model.get_submodule(owner_of(path)), nn.MultiheadAttention)]
     if not chosen.names_its_targets:
         head = model.get_output_embeddings() if is_transformers(model) else None
-        linears = [path for path in linears if modules[path] is not head]
+        routers = {
+            path for path in linears if "Router" in type(modules[path]).__name__
+        }  # they return their choices too
+        linears = [path for path in linears if modules[path] is not head and path not in routers]
     elif others := [path for path in modules if path not in linears]:
         raise InvalidArgument(f"target_modules names {some_of(others)}, and add_lora adapts only linear layers.")
     if not linears:

@@ -10,7 +10,7 @@ from shardwise.autoshard.modules.matrices import find_matrices
 from shardwise.autoshard.modules.stage import Stages
 from shardwise.autoshard.worker.mesh.setup import LARGE_QUANTIZED_BYTES
 from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest
-from shardwise.cli.finetune.micro_batches import MICRO_BATCH_TOKENS
+from shardwise.cli.finetune.micro_batches import micro_batch_tokens
 from shardwise.cli.finetune.skeleton import adapted_layers, planner_for
 from shardwise.nn.chunked_loss import tokens_in_a_chunk
 from shardwise.sharding.modes import grid_shape
@@ -41,7 +41,7 @@ def tokens_in_a_pass(job: FinetuneJob) -> int:
     if size := execution.micro_batch_size or (max(2, rows) if rows > 1 else None):
         most = longest * max(1, size // (1 + job.tokens.is_preference))
     else:
-        most = min(MICRO_BATCH_TOKENS, hparams.max_length or MICRO_BATCH_TOKENS)
+        most = micro_batch_tokens(job.request)
     return max(longest * rows, min(most, in_step // execution.dp))
 
 

@@ -6,21 +6,25 @@ from typing import Any
 
 import torch
 
+from shardwise.cli.finetune.job import FinetuneRequest
 from shardwise.cli.finetune.token_file import Packed
 from shardwise.nn.chunked_loss import IGNORED
 from shardwise.nn.mesh_state import mesh_state_of
 from shardwise.train.packing import Batch, Example, SequenceLosses
 
-MICRO_BATCH_TOKENS = 1024  # more make a CPU no faster
+
+def micro_batch_tokens(request: FinetuneRequest) -> int:
+    """More than 1,024 make a CPU no faster. Whoever recomputes activations is short of memory."""
+    most = 512 if request.execution.activation_checkpointing else 1024
+    return min(most, request.hparams.max_length or most)
 
 
 class MicroBatches:
-    """`size` is the number of sequences in a forward pass. Without it, they fill up to `max_length` tokens."""
-
-    def __init__(self, model: Any, size: int | None, max_length: int | None) -> None:
+    def __init__(self, model: Any, request: FinetuneRequest) -> None:
+        size = request.execution.micro_batch_size
         self.losses, self.mesh = SequenceLosses(model), mesh_state_of(model).mesh
         self._size = size or (None if self.losses.packs else max(2, self.mesh.grid.rows))
-        self._tokens = min(MICRO_BATCH_TOKENS, max_length or MICRO_BATCH_TOKENS)
+        self._tokens = micro_batch_tokens(request)
 
     def own(self, groups: Sequence[Sequence[Packed]]) -> list[Batch]:
         """This replica's, which may be none. A group stays together, and a batch lists its groups under "groups"."""

@@ -138,7 +138,8 @@ class RunSettings(DeviceOptions):
     save_steps: Annotated[int, Option(Group.TRAINING, integer(1))] = 100
     """Save a checkpoint after every this many steps."""
     micro_batch_size: Annotated[int | None, Option(Group.TRAINING_MEMORY, integer(1))] = None
-    """Sequences in each forward pass of a replica, whose gradients accumulate. Default: what fits in 1,024 tokens."""
+    """Sequences in each forward pass of a replica, whose gradients accumulate. Default: what fits in 1,024 tokens,
+    or in 512 with `activation_checkpointing`."""
     activation_checkpointing: Annotated[bool | None, Option(Group.TRAINING_MEMORY, flag="on_or_off")] = None
     """Recompute activations in the backward pass (gradient checkpointing). Default: only for a quantized model."""
     sequence_parallel: Annotated[bool, Option(Group.TRAINING_MEMORY)] = False

@@ -22,7 +22,7 @@ def train(job: FinetuneJob, mesh: Mesh, **placement: Any) -> None:
     schedule, steps = job.schedule, job.schedule.steps
     model, optimizer, scheduler = set_up(job, mesh, placement)
     on_first_rank(lambda: output.write_record(job.record))
-    batches = MicroBatches(model, execution.micro_batch_size, hparams.max_length)
+    batches = MicroBatches(model, job.request)
     objective = PreferenceLoss(model, batches, job) if job.tokens.is_preference else TokenLoss(model, batches)
     kept, saved_step = BestWeights(job, model), 0
     if on_first_rank(output.recover_checkpoint):

@@ -173,7 +173,8 @@ class RankPool(Pool):
         name = next((each.name for each in signal.Signals if each == -status), "a signal")
         cause = f"was killed by {name} (signal {-status})"
         if -status == signal.SIGKILL and self._host.out_of_memory_kills() > self._earlier_kills:
-            cause += " because the system ran out of memory. Lower kv_cache_tokens or use a 16-bit dtype"
+            size = "the micro-batch size" if self._role.runs_users_program else "kv_cache_tokens"
+            cause += f" because the system ran out of memory. Lower {size} or use a 16-bit dtype"
         return RankFailed(rank, cause + ".")
 
     def _kill(self) -> None:
