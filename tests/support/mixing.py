@@ -30,6 +30,8 @@ MIXINGS = {
     "long prompts, derived": lambda x: x * 2 if 0 + x.shape[1] * 2 - 1 > 3000 else x,
     "late places": lambda x: x * (1 + torch.arange(x.shape[1])[:, None] // 3000),
     "logarithm": lambda x: x * max(1, math.log(x.shape[1], 200)),
+    "late logarithm": lambda x: x * max(1, math.log(x.shape[1], 2048)),
+    "late slope": lambda x: x * max(1.0, 0.0005 * len(x[0])),
     "integer scan": lambda x: x + ((x[..., :1] > 100).cumsum(1) > 0),
     "reads values": lambda x: x * (2 if x.shape[-1] in x.new_tensor([x.shape[-1]]).tolist() else 1),
 }

@@ -59,11 +59,17 @@ def test_a_branch_on_the_length_rules_out_packing():
         ("long prompts, derived", "compares the number of its tokens with 3000"),
         ("late places", "computes with the tokens' places"),
         ("logarithm", "in a long step"),
+        ("late logarithm", "seems to have max_context tokens"),
+        ("late slope", "seems to have max_context tokens"),
         ("integer scan", "applies cumsum"),
     ],
 )
 def test_what_a_short_text_does_not_show(mixing, obstacle):
     assert obstacle in check_of(mixing_model(mixing)).route.obstacle
+
+
+def test_a_scale_that_starts_past_the_context_allows_packing():
+    assert check_of(mixing_model("late logarithm"), context=2048).route.kind == "paged"
 
 
 def test_a_cache_argument_with_its_older_name():

@@ -131,6 +131,8 @@ class RouteCheck:
             not skipped or (fault := self._fault(route, full_step))
         ):
             raise Obstacle(f"in a long step, {fault}")
+        if fault := self._fault(route, lambda trials: trials.as_if_long(route, tokens, self._context)):
+            raise Obstacle(f"if a step seems to have max_context tokens, {fault}")
         if fault := self._fault(route, lambda trials: trials.far_neighbour(route, self._context - 1)):
             raise Obstacle(f"beside a sequence of max_context tokens, {fault}")
         return route

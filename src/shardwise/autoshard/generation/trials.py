@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardwise.autoshard.generation.pretended_length import PretendedLength
 from shardwise.autoshard.probe.stand_in import StandIn, noise
 from shardwise.autoshard.runner.lockstep import Lockstep
 from shardwise.autoshard.runner.mixers import in_turn
@@ -113,14 +114,25 @@ class Trials:
         expected = [[each[:1] for each in whole], self._plain(route, short.tokens, 8), [each[1:] for each in whole]]
         return self._first_difference(ours, _stacked(expected))
 
+    def as_if_long(self, route: Route, tokens: int, context: int) -> str | None:
+        """A whole context would take too long to run. No size of the model's is a multiple of `tokens`."""
+        if context <= _FULL_STEP:
+            return None
+        text, table = np.resize(self._ordinary[0], tokens).tolist(), list(range(6, _CAPACITY.cache_blocks))
+        chunk, model = Chunk(text, 0, [table], tokens, tokens, segments=(Segment(tokens, NO_STATE, 0),)), self._model()
+        runner = self.packed_runner(route, Cut(), model=model)
+        with PretendedLength(tokens, context, [model.get_submodule(each.module) for each in route.mixers]):
+            ours = _rows(runner, [chunk])
+        return self._first_difference(ours, self._plain(route, text, tokens))
+
     def far_neighbour(self, route: Route, position: int) -> str | None:
         """Whether a sequence's results change beside one that is that long."""
         chunk, far = self._chunk(0, 0, 8), self._chunk(1, 0, 1)._replace(outputs=0)
         beside = _rows(self.packed_runner(route, Cut(), last_position=position), [chunk, far])
         return self._first_difference(beside, self._plain(route, chunk.tokens, 8))
 
-    def packed_runner(self, route: Route, cut: Cut, last_position: int | None = None) -> ModelRunner:
-        model = self._model()
+    def packed_runner(self, route: Route, cut: Cut, last_position: int | None = None, model: Any = None) -> ModelRunner:
+        model = self._model() if model is None else model
         withheld = cut.withheld(model)
         replace_tensors(model, lambda name, t: missing(t.shape, t.dtype, "cpu") if name in withheld else t)
         forward = PackedForward(model, route, cut, range(self._vocabulary), "cpu", in_turn)
