@@ -150,6 +150,9 @@ class Reader(nn.Module):
         with torch.inference_mode():
             return self(ids)
 
+    def rows(self, count):
+        return self.direct.weight[:count]
+
     def change(self, way):
         if way == "whole":
             self.direct.weight.data.mul_(2)

@@ -1,7 +1,9 @@
 """Weights that a backend holds, as a model's own code sees them."""
 
 import copy
+import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -42,6 +44,33 @@ def test_any_use_gives_torchs_result(use, backend):
     run = (USES | OTHER_USES)[use]
     assert_close(run(x, layer.weight, layer.bias), run(x, whole.weight, whole.bias))
     assert use not in USES or layer.weight.held.is_packed
+
+
+WRITES = {
+    "row": lambda w: w[0].zero_(),
+    "view of a view": lambda w: w.view(-1)[:4].detach().data.mul_(2),
+    "chunk": lambda w: w.chunk(2)[1].__setitem__(0, 1),
+    "contiguous": lambda w: w.contiguous().__itruediv__(2),
+    "out": lambda w: torch.ones(40, out=w[0]),
+    "init": lambda w: nn.init.uniform_(w),
+    "inplace": lambda w: functional.relu(w, inplace=True),
+    "numpy": lambda w: w.detach().numpy().fill(0),
+    "numpy of a row": lambda w: np.asarray(w[0]).fill(0),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_quantized_weight_is_refused_before_it_happens(write, mode):
+    weight = filled(zoo.rerandomised(nn.Linear(40, 21)), "int8").weight
+    with mode():
+        before = weight.clone()
+        with pytest.raises(ValueError, match=r"cannot be changed in place|read-only"):
+            WRITES[write](weight)
+        assert torch.equal(weight.clone(), before)
+        assert torch.equal(torch.zeros(40).add_(weight[1]), before[1])
+        for own in (weight[1].clone(), copy.deepcopy(weight[1]), pickle.loads(pickle.dumps(weight[1]))):
+            assert torch.equal(own.mul_(2), 2 * before[1])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "olmo2", "falcon"])

@@ -34,6 +34,7 @@ def test_a_modules_own_code_sees_the_rounded_weights(reader):
     assert_close(model.in_inference_mode(IDS), rounded(IDS), 1e-5)
     assert (model(IDS) - whole(IDS)).abs().max() > 1e-4
     assert torch.equal(model.direct.weight, rounded.direct.weight)
+    assert torch.equal(model.rows(2).mul_(2), 2 * rounded.rows(2))  # the caller gets a copy of its own
 
 
 def test_the_plan_gives_the_bytes_held(reader):
@@ -52,7 +53,7 @@ def test_a_change_to_a_weight_is_never_lost_silently():
     with sw.parallelize(custom.Reader(), tp=1, quantize="int8") as model:
         for way, message in [
             ("whole", "Leave quantize out"),
-            ("row", "Inplace update"),
+            ("row", "Leave quantize out"),
             ("data", "Leave quantize out"),
         ]:
             with pytest.raises(sw.ShardwiseError, match=message):

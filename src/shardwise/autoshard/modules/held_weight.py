@@ -1,7 +1,7 @@
 """A weight that a backend holds, dense or quantized, while the model's own code sees an ordinary one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.autoshard.modules.held_matrices import HeldMatrices
+from shardwise.autoshard.modules.read_only import protect_views, refuse_writing, written_by
 from shardwise.backends.worker import MatrixUse
 from shardwise.errors import InvalidArgument
 
@@ -57,12 +58,10 @@ class HeldWeight(Tensor):
         if func is Tensor.__hash__ or (func in _NEED_NO_VALUES and args and args[0].held.is_packed):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        is_in_place = name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
-        for each in tree_leaves([kwargs.get("out"), args[:1] if is_in_place else ()]):
-            if isinstance(each, cls) and each.held.is_quantized:
-                refuse_writing()
-        return cls.__torch_dispatch__(func, types, args, kwargs)
+        if any(map(_is_quantized, written_by(func, args, kwargs))):
+            refuse_writing()
+        copies = [each.held.keep_unpacked() for each in tree_leaves((args, kwargs)) if _is_quantized(each)]
+        return protect_views(cls.__torch_dispatch__(func, types, args, kwargs), copies)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -79,8 +78,8 @@ def matrix_uses(module: nn.Module) -> Iterator[MatrixUse]:
             yield MatrixUse(kind, weight.held.matrices, each._parameters.get("bias") is not None)
 
 
-def refuse_writing() -> NoReturn:
-    raise InvalidArgument("A quantized weight cannot be changed in place. Leave quantize out.")
+def _is_quantized(value: Any) -> bool:
+    return isinstance(value, HeldWeight) and value.held.is_quantized
 
 
 def can_multiply(x: Any, weight: Any) -> bool:
