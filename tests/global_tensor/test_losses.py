@@ -301,6 +301,10 @@ def the_legacy_constructor(_folder):
     for part in (rows, model.lm_head.weight, model.lm_head.weight.detach()):
         assert "torch.as_tensor" in refusal(torch.Tensor, part)
         assert "torch.as_tensor" in refusal(type("Subclass", (torch.Tensor,), {}), part)
+        assert torch.equal(torch.FloatTensor(part), full_tensor(part))
+    assert isinstance(ids := torch.ones(2).type(torch.LongTensor), torch.LongTensor) and ids.dtype is torch.int64
+    torch.set_default_tensor_type(torch.FloatTensor)
+    assert not isinstance(ids, torch.FloatTensor) and torch.FloatTensor(2, 3).shape == (2, 3)
     assert torch.Tensor(rows.sum(0)).tolist() == [3, 3]
     assert torch.Tensor(model.model.norm.weight).shape == model.model.norm.weight.shape
 

@@ -37,6 +37,9 @@ _GATHERS = {  # with the parameter that takes a rank's own value
     "gather": "tensor",
     "gather_object": "obj",
 }
+_TYPED_CONSTRUCTORS = [
+    f"{each}Tensor" for each in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+]
 _replicas: list["AxisGroup"] = []  # those that the last batch was divided among
 
 
@@ -66,6 +69,10 @@ def watch_functions() -> None:
     ]:
         setattr(kind, name, _dispatching(getattr(kind, name), f"{kind.__name__}.{name}"))
     Tensor.__init__ = _refusing_shards  # type: ignore[assignment, method-assign]
+    for name in _TYPED_CONSTRUCTORS:
+        setattr(torch, name, _TypedConstructor(f"torch.{name}", (), {"original": getattr(torch, name)}))
+    set_type = torch._C._set_default_tensor_type
+    torch._C._set_default_tensor_type = lambda type: set_type(getattr(type, "original", type))
     torch.autograd.grad = _correcting(torch.autograd.grad)
     for module, name in [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]:
         setattr(module, name, _gathering_first(getattr(module, name)))
@@ -81,6 +88,24 @@ def _refusing_shards(made: Tensor, /, *args: Any, **_: Any) -> None:
         with Unwrapped(args) as parts:
             if any(is_sharded(visible_placement(each)) for each in parts):
                 raise InvalidArgument("torch.Tensor(x) would give only this rank's shard of x. Use torch.as_tensor(x).")
+
+
+class _TypedConstructor(type):
+    """In place of `torch.FloatTensor` and its like, which cannot be changed. `x.type(it)` goes by its name."""
+
+    original: Any
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(cls.original, args, kwargs, cls.__name__) if _has_parts(args) else cls.original(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.original)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return kind in (cls, cls.original)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.original, name)
 
 
 def _dispatching(function: Callable[..., Any], name: str) -> Callable[..., Any]:
