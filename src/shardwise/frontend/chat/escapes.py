@@ -9,13 +9,16 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from shardwise.errors import InvalidArgument
+
 MARK = "\N{VARIATION SELECTOR-256}"  # no script uses it, and repr leaves it as it is
 
 
 class Escaper:
     """An assistant's content may have `of_replies`, such as reasoning tags. A system message may have any token."""
 
-    def __init__(self, tokens: Collection[str], of_replies: Collection[str]) -> None:
+    def __init__(self, tokens: Collection[str], of_replies: Collection[str], can_mark: bool) -> None:
+        self._can_mark = can_mark
         self._all, self._in_reply = sorted(tokens), sorted({*tokens} - {*of_replies})
         self._any = re.compile("|".join(map(re.escape, tokens)))
 
@@ -31,6 +34,11 @@ class Escaper:
         if isinstance(value, list):
             return [self._marked(each, tokens) for each in value]
         for token in tokens if isinstance(value, str) and self._any.search(value) else ():
+            if not self._can_mark and token in value:
+                raise InvalidArgument(
+                    f"A message spells out {token}, which would end or begin a turn, and only a fast tokenizer can "
+                    "read it as text. Remove it, or pass the whole prompt to generate."
+                )
             value = value.replace(token, token[0] + MARK + token[1:])
         return value
 

@@ -69,8 +69,8 @@ class ChatProtocol:
         written = [self._probe.whole(each) for each in (chat, chat[1:])]  # some tokens are put together
         named = map(str, (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token))
         known = self.special.coded(" ".join([self.template.source, *written, *named]))
-        tokens = set(map(self.special.spelled, re.findall(SPECIAL, known))) if can_unescape(tokenizer) else set()
-        return Escaper([each for each in tokens if each.strip()], self.markers)
+        tokens = set(map(self.special.spelled, re.findall(SPECIAL, known)))
+        return Escaper([each for each in tokens if each.strip()], self.markers, can_unescape(tokenizer))
 
     def shows_role(self, role: str, is_first: bool) -> bool:
         """Also if the template raises, since its own message is then the better one."""
