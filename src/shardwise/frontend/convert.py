@@ -54,7 +54,8 @@ def _convert_decoder(model_config: ModelConfig, source: ModelSource | None, fold
     spec, dtype = weights.spec, weights.dtype
     tensors = weights.tensors or random_tensors(spec, plan_decoder(spec, [1]), dtype)
     tensors = quantized(spec, tensors, formats_of(spec, tensors, weights.quantize))
-    save_decoder(folder, spec, tensors, dtype, read_files(model_config), weights.tower)
+    files = read_files(model_config, with_pipeline=bool(model_config.source.find("modules.json")))
+    save_decoder(folder, spec, tensors, dtype, files, weights.tower)
 
 
 def _convert_module(model_config: ModelConfig, source: ModelSource | None, folder: str) -> None:
@@ -75,7 +76,9 @@ def _convert_module(model_config: ModelConfig, source: ModelSource | None, folde
     dtypes = {name: dtype_name(each.dtype) for name, each in state.items()}
 
     def add_files(new: Path) -> None:
-        Companions(model_config.adapted_source, with_tokenizer=not model_config.options.tokenizer).write(new)
+        Companions(
+            model_config.adapted_source, with_tokenizer=not model_config.options.tokenizer, with_pipeline=True
+        ).write(new)
         if model_config.options.tokenizer:
             read_files(model_config).write(new)
 

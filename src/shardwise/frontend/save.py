@@ -48,12 +48,12 @@ class ModelFiles:
                 path.write_text(json.dumps(json.loads(path.read_bytes()) | {EXACT_CLASS: True}, indent=2) + "\n")
 
 
-def read_files(model_config: ModelConfig) -> ModelFiles:
+def read_files(model_config: ModelConfig, with_pipeline: bool = False) -> ModelFiles:
     source, config, code = model_config.source, model_config.config, None
     if hasattr(config, "vision_config") and model_config.options.tokenizer is None:
-        code = Companions(model_config.adapted_source)
-    elif source.runs_own_code(config):
-        code = Companions(source, only_code=True)
+        code = Companions(model_config.adapted_source, with_pipeline=with_pipeline)
+    elif with_pipeline or source.runs_own_code(config):
+        code = Companions(source, only_code=True, with_pipeline=with_pipeline)
     return ModelFiles(config, model_config.tokenizer, _read_generation(model_config), code)
 
 

@@ -11,10 +11,12 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from shardwise.config import Options
+from shardwise.frontend.convert import convert_model
 from shardwise.frontend.pooling.call_options import CallOptions
 from shardwise.frontend.pooling.embedder import Embedder
 from shardwise.frontend.pooling.layers import Pooling
 from shardwise.frontend.pooling.runner import batches
+from shardwise.frontend.pooling.sentence_files import read_pipeline
 from shardwise.frontend.tasks import task_of
 from shardwise.planning.sources import adapted_source
 from support import tokenizers
@@ -153,6 +155,28 @@ def test_a_plain_encoder_is_mean_pooled_and_an_idle_death_shows(tmp_path, family
             for _ in range(1000):
                 embedder._model.check_open()
                 time.sleep(0.01)
+
+
+@pytest.mark.parametrize("family", ["bert", pytest.param("qwen3", marks=pytest.mark.exhaustive)])
+def test_a_converted_or_saved_embedder_keeps_its_pooling(tmp_path, family):
+    settings = {"kind": AutoModelForCausalLM, "num_key_value_heads": 2, "head_dim": 8} if family == "qwen3" else {}
+    encoder(source := tmp_path / "source", family, **settings)
+    modules = {"Pooling": {"pooling_mode": "cls"}, "Dense": {"in_features": 32, "out_features": 4, "bias": False}}
+    write_pipeline(source, modules, {"max_seq_length": 40}, {"prompts": {"query": "q: "}})
+    save_file({"linear.weight": torch.randn(4, 32)}, source / "Dense" / "model.safetensors")
+    convert_model(str(source), str(tmp_path / "converted"), None, Options())
+    with sw.load(source, tp=1) as model:
+        model.save(tmp_path / "saved")
+    with sw.load(source, tp=1, model_class="AutoModelForSequenceClassification") as model:
+        model.save(tmp_path / "classifier")
+    original = read_pipeline(adapted_source(source, Options()))
+    for name in ("converted", "saved"):
+        folder = adapted_source(tmp_path / name, Options())
+        assert task_of(folder, Options()) == "embed"
+        copied = read_pipeline(folder)
+        assert (copied.pooling.modes, copied.max_tokens, copied.prompts) == (("cls",), 40, {"query": "q: "})
+        assert_close(copied.head.state_dict(), original.head.state_dict(), 0)
+    assert task_of(adapted_source(tmp_path / "classifier", Options()), Options()) == "classify"
 
 
 def test_a_language_model_is_no_embedding_model(text_folder):

@@ -45,5 +45,5 @@ def on_ranks(
 
     parameters = planner.as_held(plan).parameters_read
     session = finish_loading(load(start(devices)), parameters, lambda setups: load(restart(setups)), fallback)
-    add_files = Companions(source).write if source else lambda folder: None
+    add_files = Companions(source, with_pipeline=not skeleton.untrained).write if source else lambda folder: None
     return handle_for(ModuleClient(session, skeleton.module, skeleton.code, plan, devices, vet, add_files, handle_for))
