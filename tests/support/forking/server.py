@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -32,7 +33,7 @@ PRELOADED = [
     "shardwise.engine.worker",
     "shardwise.autoshard.worker.calls",
     "shardwise.autoshard.worker.generation",
-    "shardwise.backends.xla.worker",
+    *(["shardwise.backends.xla.worker"] if find_spec("jax") else []),
     "shardwise.spmd.worker",
     "support.interpreter",
     "transformers.models.auto.modeling_auto",
