@@ -99,6 +99,17 @@ def test_an_entry_is_mapped_and_may_be_cut_before_or_deleted_after(models, cache
         assert_matches(llm, model)
 
 
+def test_an_entry_that_the_disk_has_damaged_is_made_again(models, cache):
+    sw.LLM(models / "qwen2", tp=1).close()
+    [entry] = cache.glob("?" * 64)
+    status, sound = entry.stat(), entry.read_bytes()
+    entry.write_bytes(sound[:4096] + bytes(4096) + sound[8192:])
+    os.utime(entry, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with sw.LLM(models / "qwen2", tp=1) as llm:
+        assert_matches(llm, tiny("qwen2"))
+    assert entry.read_bytes()[:8192] == sound[:8192]
+
+
 def test_what_changes_the_weights_misses(models):
     folder = models / "edited"
     for options in [{}, {"dtype": "bfloat16"}, {"tp": 2}, {"tp": 2, "shares": [1, 2]}, {"adapter": models / "adapter"}]:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import shutil
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise.checkpoint import disk_cache
 from shardwise.checkpoint.disk_cache import open_entry, write_entry
+from support.fuzzing import capped, damaged, seeds
 
 A, B, C, D = (letter * 64 for letter in "abcd")
 MEGABYTE = [np.ones(10**6, np.uint8)]
@@ -70,6 +73,24 @@ def test_an_overwritten_or_renamed_entry_is_not_used(folder):
     with (folder / A).open("r+b") as file:
         file.write(b"\0")
     assert (read(A), read(B)) == (None, None)
+
+
+@seeds(20)
+def test_a_damaged_entry_is_not_used_though_its_time_is_unchanged(folder, seed, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_WRITE_BYTES", 4096)
+    generator = random.Random(seed)
+    arrays = [np.frombuffer(generator.randbytes(size), np.uint8) for size in (100, 0, 8064 + seed, 4096)]
+    keep(A, arrays)
+    status, sound = (folder / A).stat(), (folder / A).read_bytes()
+    for index in range(400):
+        data, case = damaged(generator, sound, range(len(sound) - 140, len(sound)) if index % 2 else None)
+        (folder / A).write_bytes(data)
+        os.utime(folder / A, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with capped(case):
+            found = read(A)  # the index may only be spelled otherwise
+            assert found is None or list(map(bytes, found)) == list(map(bytes, arrays))
+    assert keep(A, arrays)
+    assert list(map(bytes, read(A))) == list(map(bytes, arrays))
 
 
 def test_the_least_recently_used_goes_unless_it_is_mapped(folder):

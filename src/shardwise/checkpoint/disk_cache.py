@@ -1,6 +1,7 @@
 """A cache of bounded size on disk, for what makes a model's next start quick. An entry is a list of byte arrays.
 
 Its file holds the arrays, an index, and the index's length. It gets its name only once it is whole, and never changes.
+The index has a checksum of the arrays, which every opening compares, since disks and copies can damage a file.
 A process holds a lock on each file that it reads or writes, and such a file is not evicted.
 """
 
@@ -12,17 +13,20 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from shardwise import system
 from shardwise.errors import InvalidArgument, check_number, explained
 from shardwise.tensors.dtypes import Array
+from shardwise.tensors.piece_readers import PieceReader, read_in_turn
 
 _SIZE_VARIABLE, _DEFAULT_GIGABYTES = "SHARDWISE_CACHE_GB", 50
 _ALIGNMENT = 64
@@ -45,18 +49,17 @@ class Entry:
     path: Path
     file: BinaryIO
     sizes: list[int]
+    memory: Array  # its pages are shared with other processes, and the file stays locked while any view of it lives
 
     @property
     def offsets(self) -> list[int]:
         return _offsets(self.sizes)[:-1]
 
     def mapped(self) -> list[Array]:
-        """The arrays. Their pages are shared with other processes, and the file stays locked while any array lives."""
-        memory = np.frombuffer(system.map_file(self.file.fileno()), np.uint8)
-        return [memory[start : start + size] for start, size in zip(self.offsets, self.sizes, strict=True)]
+        return [self.memory[start : start + size] for start, size in zip(self.offsets, self.sizes, strict=True)]
 
 
-def open_entry(key: str) -> Entry | None:
+def open_entry(key: str, read: PieceReader = read_in_turn) -> Entry | None:
     """None if it is missing, cut or changed. The caller closes its file."""
     with contextlib.suppress(*_UNUSABLE, ValueError, TypeError), contextlib.ExitStack() as on_failure:
         path = _private_folder() / key
@@ -66,12 +69,16 @@ def open_entry(key: str) -> Entry | None:
         end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
         length = min(int.from_bytes(file.read(), "little"), end, _WRITE_BYTES)
         start = file.seek(end - length)
-        own_key, written_at, sizes = json.loads(file.read(length))
-        if (own_key, written_at, _offsets(sizes)[-1], status.st_uid) == (key, status.st_mtime, start, os.geteuid()):
+        own_key, written_at, sizes, checksum = json.loads(file.read(length))
+        if (own_key, written_at, _offsets(sizes)[-1], status.st_uid) != (key, status.st_mtime, start, os.geteuid()):
+            return None
+        memory = np.frombuffer(system.map_file(file.fileno()), np.uint8)[:start]
+        chunks = (memory[at : at + _WRITE_BYTES].data for at in range(0, start + 1, _WRITE_BYTES))
+        if checksum == _checksum(sizes, read(partial(_digest, each) for each in chunks)):
             with contextlib.suppress(OSError):  # a read-only cache still serves
                 os.utime(file.fileno(), ns=(time.time_ns(), status.st_mtime_ns))
             on_failure.pop_all()
-            return Entry(path, file, sizes)
+            return Entry(path, file, sizes, memory)
     return None
 
 
@@ -82,12 +89,11 @@ def write_entry(key: str, arrays: Sequence[Array], on_progress: Callable[[], Non
     """
     sizes, written_at = list(map(len, arrays)), int(time.time()) - 2  # even, for coarse clocks; any write is later
     written_at -= written_at % 2
-    index = json.dumps([key, written_at, sizes]).encode()
-    index += len(index).to_bytes(_LENGTH_BYTES, "little")
+    index, digests = partial(_index, key, written_at, sizes), list[bytes]()
     with contextlib.suppress(*_UNUSABLE), contextlib.ExitStack() as on_failure:
         part = _private_folder() / f"{key}.part"
         with _locked(part.with_name("lock")):
-            if not _make_room(part.parent, size := _offsets(sizes)[-1] + len(index)):
+            if not _make_room(part.parent, size := _offsets(sizes)[-1] + len(index(digests))):
                 return None
             file = on_failure.enter_context(_open_private(part, os.O_EXCL))  # or another process is writing it
             on_failure.callback(part.unlink, missing_ok=True)
@@ -95,10 +101,11 @@ def write_entry(key: str, arrays: Sequence[Array], on_progress: Callable[[], Non
             file.truncate(size)  # so that other writers count all of it
         for count, chunk in enumerate(_chunks(arrays), 1):
             file.write(chunk)
+            digests.append(_digest(chunk))
             if count % (_SYNC_BYTES // _WRITE_BYTES) == 0:  # unwritten pages could not be reclaimed
                 os.fsync(file.fileno())
             on_progress()
-        file.write(index)
+        file.write(index(digests))
         file.flush()
         os.utime(file.fileno(), (time.time(), written_at))
         os.fsync(file.fileno())  # or after a crash, the name could lead to holes
@@ -106,6 +113,22 @@ def write_entry(key: str, arrays: Sequence[Array], on_progress: Callable[[], Non
         on_failure.pop_all()
         return file
     return None
+
+
+def _index(key: str, written_at: int, sizes: list[int], digests: Iterable[bytes]) -> bytes:
+    """Its length does not depend on the digests."""
+    index = json.dumps([key, written_at, sizes, _checksum(sizes, digests)]).encode()
+    return index + len(index).to_bytes(_LENGTH_BYTES, "little")
+
+
+def _digest(chunk: memoryview) -> bytes:
+    (state := xxh3_64()).update(chunk)  # this call releases the GIL
+    return state.digest()
+
+
+def _checksum(sizes: list[int], digests: Iterable[bytes]) -> str:
+    """From a digest of each chunk, so that threads can share the work."""
+    return xxh3_64_hexdigest(repr(sizes).encode() + b"".join(digests))
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:

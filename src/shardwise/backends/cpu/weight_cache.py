@@ -32,12 +32,12 @@ class _FilledArena(Arena):
 
     def __init__(self, entry: Entry) -> None:
         super().__init__()
-        self._entry, self._count = entry, 0
+        self._path, self._file, self._sizes, self._count = entry.path, entry.file, entry.sizes, 0
 
     def _next(self, size: int) -> int:
         """The place in the entry of the array that is asked for."""
-        if self._entry.sizes[self._count : self._count + 1] != [size]:
-            raise ShardwiseError(f"The cached weights in {self._entry.path} do not fit the model. Delete that file.")
+        if self._sizes[self._count : self._count + 1] != [size]:
+            raise ShardwiseError(f"The cached weights in {self._path} do not fit the model. Delete that file.")
         self._count += 1
         return self._count - 1
 
@@ -62,10 +62,10 @@ class CopiedArena(_FilledArena):
 
     def take(self, size: int) -> Array:
         offset, array = self._offsets[self._next(size)], self._own.take(size)
-        read = partial(os.preadv, self._entry.file.fileno())
+        read = partial(os.preadv, self._file.fileno())
         starts = range(0, size, _READ_BYTES)
         if sum(self._read(partial(read, [array[at : at + _READ_BYTES]], offset + at) for at in starts)) != size:
-            raise ShardwiseError(f"{self._entry.path} was cut while it was being read. Try again.")
+            raise ShardwiseError(f"{self._path} was cut while it was being read. Try again.")
         return array
 
     def release_rest(self) -> None:

@@ -38,7 +38,7 @@ class CpuWorker(Worker):
         if self.setup.placement.pins_threads and not self._runs_module:
             self._members = self.setup.placement.members
         with super().loading(identity) as read:
-            if entry := open_entry(key) if key else None:
+            if entry := open_entry(key, read) if key else None:
                 # Cached pages lie on the node of whichever process read them first.
                 is_copied = self._spans_nodes or system.has_several_nodes()
                 self._arena = CopiedArena(entry, self._arena, read) if is_copied else MappedArena(entry)
