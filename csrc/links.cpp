@@ -10,6 +10,9 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <numeric>
 #include <system_error>
 #include <thread>
 
@@ -23,6 +26,30 @@ constexpr auto kSpinFor = 50us;
 constexpr auto kYieldFor = 2ms;  // longer than a round trip, and than the gap between two steps
 constexpr int kStallMilliseconds = 250;
 constexpr int kFetchesPerLook = 16;
+constexpr char kDamaged[] = "a message from it arrived damaged. Check the network's hardware";
+
+// Each step is one-to-one, so a change within one word always shows. The lanes hide the multiplication's latency.
+uint64_t checksum(const void* data, size_t bytes) {
+  constexpr size_t kLanes = 8;
+  const auto mix = [](uint64_t state, uint64_t word) {
+    state = (state ^ word) * 0x9e3779b97f4a7c15;
+    return state ^ state >> 32;
+  };
+  uint64_t lanes[kLanes] = {1, 2, 3, 4, 5, 6, 7, 8};
+  const auto add_block = [&](const char* block) {
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      uint64_t word;
+      std::memcpy(&word, block + lane * sizeof(word), sizeof(word));
+      lanes[lane] = mix(lanes[lane], word);
+    }
+  };
+  const char* next = static_cast<const char*>(data);
+  for (size_t left = bytes / sizeof(lanes); left > 0; --left, next += sizeof(lanes)) add_block(next);
+  char last[sizeof(lanes)] = {};
+  std::copy_n(next, bytes % sizeof(lanes), last);
+  add_block(last);
+  return std::accumulate(lanes, lanes + kLanes, uint64_t(bytes), mix);
+}
 
 }  // namespace
 
@@ -40,7 +67,8 @@ Links::~Links() {
 }
 
 void Links::send(int host, const void* data, size_t bytes) {
-  peers_[host].out.push_back({true, {}, static_cast<char*>(const_cast<void*>(data)), bytes});
+  const Header header{0, bytes, checksum(data, bytes), 0};
+  peers_[host].out.push_back({true, header, static_cast<char*>(const_cast<void*>(data)), bytes});
 }
 
 void Links::receive(int host, void* data, size_t bytes) { peers_[host].in = {true, {}, static_cast<char*>(data), bytes}; }
@@ -88,7 +116,10 @@ void Links::complete(uint64_t tag, const Patience& patience, size_t later) {
 // As much as the kernel takes or has, without waiting. Returns whether that was anything.
 bool Links::move(Peer& peer, Transfer& transfer, uint64_t tag) {
   const bool sends = &transfer != &peer.in, lacks_header = transfer.done < sizeof(Header);
-  if (sends) transfer.header = {tag, transfer.bytes};
+  if (sends && transfer.done == 0) {
+    transfer.header.tag = tag;
+    transfer.header.checksum = checksum(&transfer.header, offsetof(Header, checksum));
+  }
   const size_t of_header = std::min(transfer.done, sizeof(Header)), of_data = transfer.done - of_header;
   iovec parts[] = {{reinterpret_cast<char*>(&transfer.header) + of_header, sizeof(Header) - of_header},
                    {transfer.data + of_data, transfer.bytes - of_data}};
@@ -99,18 +130,24 @@ bool Links::move(Peer& peer, Transfer& transfer, uint64_t tag) {
   if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return false;
   if (moved <= 0) lose(peer, moved ? std::generic_category().message(errno) : "it closed the connection");
   transfer.done += moved;
-  if (!sends && lacks_header && transfer.done >= sizeof(Header)) {
-    if (transfer.header.tag != tag || (!transfer.grown && transfer.header.bytes != transfer.bytes)) {
-      fail(peer, "is in another collective than rank " + std::to_string(rank_) +
-                     ", or has a tensor of another size. Every rank must make the same calls in the same order.");
-    }
-    if (transfer.grown) {
-      transfer.grown->resize(transfer.bytes = transfer.header.bytes);
-      transfer.data = transfer.grown->data();
-    }
-  }
+  if (!sends && lacks_header && transfer.done >= sizeof(Header)) take_header(peer, transfer, tag);
   transfer.is_pending = transfer.done < sizeof(Header) + transfer.bytes;
+  const bool has_arrived = !sends && !transfer.is_pending;
+  if (has_arrived && transfer.header.data_checksum != checksum(transfer.data, transfer.bytes)) lose(peer, kDamaged);
   return true;
+}
+
+void Links::take_header(const Peer& peer, Transfer& transfer, uint64_t tag) {
+  const Header& header = transfer.header;
+  if (header.checksum != checksum(&header, offsetof(Header, checksum))) lose(peer, kDamaged);
+  if (header.tag != tag || (!transfer.grown && header.bytes != transfer.bytes)) {
+    fail(peer, "is in another collective than rank " + std::to_string(rank_) +
+                   ", or has a tensor of another size. Every rank must make the same calls in the same order.");
+  }
+  if (transfer.grown) {
+    transfer.grown->resize(transfer.bytes = header.bytes);
+    transfer.data = transfer.grown->data();
+  }
 }
 
 // Returns false if nothing happened.

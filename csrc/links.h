@@ -27,7 +27,7 @@ struct Patience {
 };
 
 // Messages are posted, and then all travel at once. So no two hosts can block each other, whatever the sizes.
-// Any number may be on their way to a host, and one from it.
+// Any number may be on their way to a host, and one from it. Each has a checksum, since TCP's has only 16 bits.
 class Links {
  public:
   // For each host: its first rank, and a connected socket, which is duplicated. This host's own is -1.
@@ -49,7 +49,7 @@ class Links {
 
  private:
   struct Header {
-    uint64_t tag, bytes;
+    uint64_t tag, bytes, data_checksum, checksum;  // the last covers the others, so that `bytes` can be trusted
   };
   struct Transfer {
     bool is_pending = false;
@@ -67,6 +67,7 @@ class Links {
   bool move_all(uint64_t tag);
   bool is_complete(size_t later) const;
   bool move(Peer& peer, Transfer& transfer, uint64_t tag);
+  void take_header(const Peer& peer, Transfer& transfer, uint64_t tag);
   bool sleep();
   void check_alive(const Peer& peer);
   [[noreturn]] void fail(const Peer& peer, const std::string& cause);

@@ -1,11 +1,29 @@
-"""Messages between two processes: length-prefixed pickles on a socket that only they hold."""
+"""Messages between two processes: pickles on a socket that only they hold.
+
+Each follows its length and two checksums, since that of TCP has only 16 bits.
+"""
 
 import contextlib
 import pickle
 import socket
+import struct
 from typing import Any
 
+from xxhash import xxh3_64_intdigest as checksum
+
 LOOPBACK = "127.0.0.1"
+_HEADER = struct.Struct("<QQQ")  # the length, its own checksum so that it can be trusted, and that of the pickle
+
+
+class DamagedMessage(EOFError):
+    """Where the next one starts is unknown, so the connection is over."""
+
+
+def why_lost(error: Exception) -> str:
+    """For a message about the other end."""
+    if isinstance(error, DamagedMessage):
+        return "a message from it arrived damaged. Check the network's hardware"
+    return "it has stopped, or the link to it is cut"
 
 
 def listen(address: str) -> socket.socket:
@@ -32,11 +50,17 @@ class Channel:
         self.send_pickled(pickled(message))
 
     def send_pickled(self, payload: bytes) -> None:
-        self._connection.sendall(len(payload).to_bytes(8, "little") + payload)
+        self._connection.sendall(
+            _HEADER.pack(len(payload), _length_checksum(len(payload)), checksum(payload)) + payload
+        )
 
     def receive(self) -> Any:
         """Raises EOFError once the other end is gone."""
-        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+        length, of_length, of_payload = _HEADER.unpack(self._read(_HEADER.size))
+        if of_length != _length_checksum(length) or of_payload != checksum(payload := self._read(length)):
+            self.shut_down()
+            raise DamagedMessage("A message from another process arrived damaged.")
+        return pickle.loads(payload)
 
     def stop_sending(self) -> None:
         """The other end then reads EOF, and may still answer."""
@@ -63,3 +87,7 @@ class Channel:
                 raise EOFError
             unfilled = unfilled[got:]
         return data
+
+
+def _length_checksum(length: int) -> int:
+    return checksum(length.to_bytes(8, "little"))

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from shardwise import native
 from shardwise.distributed.caller.pool import LEAST_LOAD_TIMEOUT, POLL_SECONDS
-from shardwise.distributed.channel import Channel, listen
+from shardwise.distributed.channel import Channel, listen, why_lost
 from shardwise.distributed.handshake import Gate, new_key, prove
 from shardwise.distributed.worker.process import Raised
 from shardwise.errors import HostLost, InvalidArgument, ShardwiseError
@@ -153,8 +153,9 @@ class AgentClient:
                 raise HostLost(f"The host {self.name} is stuck: it gave no answer in {seconds:g} seconds.")
             try:
                 answer = channel.receive()
-            except EOFError:
-                raise HostLost(f"The host {self.name} was lost while the model was starting.") from None
+            except EOFError as error:
+                lost = f"The host {self.name} was lost while the model was starting"
+                raise HostLost(f"{lost}: {why_lost(error)}.") from None
         if isinstance(answer, Raised):
             kind = InvalidArgument if isinstance(answer.error, InvalidArgument) else ShardwiseError
             raise kind(f"On the host {self.name}: {answer.error}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwise.distributed.caller.local_pool import HostRanks, RankPool, Role
 from shardwise.distributed.caller.pool import POLL_SECONDS, Listener, Pool
-from shardwise.distributed.channel import Channel
+from shardwise.distributed.channel import Channel, why_lost
 from shardwise.distributed.handshake import new_key
 from shardwise.distributed.host_agent import AgentClient
 from shardwise.distributed.links import Peers
@@ -65,8 +65,8 @@ class ClusterPool(Pool):
                     self._listener.on_message(*message)
                 else:
                     self.shared_state.counters[ranks] = message
-        except EOFError:
-            message = RankFailed(ranks.start, "was lost: its host has stopped, or the link to it is cut.")
+        except EOFError as error:
+            message = RankFailed(ranks.start, f"was lost: {why_lost(error)}.")
         gone.set()
         if self._ended.is_set():
             return

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise import native
-from shardwise.distributed.channel import Channel
+from shardwise.distributed.channel import Channel, why_lost
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.links import Links
 from shardwise.errors import RankFailed
@@ -93,7 +93,7 @@ class PlainNetworkGroup:
             theirs = channel.receive()
             channel.send(own)
         except (OSError, EOFError) as error:
-            raise RankFailed(other, f"was lost to rank {self._rank}: it has stopped, or the link is cut.") from error
+            raise RankFailed(other, f"was lost to rank {self._rank}: {why_lost(error)}.") from error
         return theirs
 
     @contextmanager

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from shardwise.distributed.axis_group import AxisGroup
-from shardwise.distributed.channel import Channel, pickled
+from shardwise.distributed.channel import Channel, pickled, why_lost
 from shardwise.errors import RankFailed
 
 
@@ -27,9 +27,9 @@ class Neighbours:
     def receive(self, step: int) -> Any:
         try:
             return self._channels[step].receive()
-        except EOFError:
+        except EOFError as error:
             rank = self._stages.ranks[self._stages.index + step]
-            raise RankFailed(rank, "was lost: it has stopped, or the link to it is cut.") from None
+            raise RankFailed(rank, f"was lost: {why_lost(error)}.") from None
 
     def flush(self) -> None:
         for step in list(self._on_their_way):
