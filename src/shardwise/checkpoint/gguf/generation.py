@@ -2,7 +2,7 @@
 
 from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.keys import Json
-from shardwise.errors import warn
+from shardwise.errors import explained, warn
 
 ENDS_OF_TURN = frozenset(
     [
@@ -19,7 +19,9 @@ _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
 
 def read_generation(file: GgufFile) -> Json:
     suppressed = file.metadata.get("tokenizer.ggml.suppress_tokens")
-    return {"eos_token_id": _stop_ids(file)} | _sampling(file) | ({"suppress_tokens": suppressed} if suppressed else {})
+    with explained(f"The metadata of {file.path} is not valid"):
+        settings = {"eos_token_id": _stop_ids(file)} | _sampling(file)
+    return settings | ({"suppress_tokens": suppressed} if suppressed else {})
 
 
 def _stop_ids(file: GgufFile) -> list[int]:

@@ -1,5 +1,6 @@
 """The metadata of a GGUF file's architecture. Each key is taken once, so that any that was not understood shows."""
 
+import math
 from typing import Any
 
 from shardwise.checkpoint.gguf.file import GgufFile
@@ -28,12 +29,16 @@ _NO_EFFECT: Json = {
 }
 # These only size tensors, and a tensor that has no place is refused.
 _SIZES = ("expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_shared_count")
+# By a key's ending. Far above any model's, yet a damaged number within them takes little time and memory to refute.
+_LIMITS = {"context_length": math.inf, "sliding_window": math.inf, "_count": 1 << 12, "_layers": 1 << 12, "": 1 << 22}
 
 
 class Keys:
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.file, self.prefix = file, f"{architecture}."
         self.left = {k.removeprefix(self.prefix): v for k, v in file.metadata.items() if k.startswith(self.prefix)}
+        for key, value in self.left.items():
+            _check_range(self.prefix + key, value)
         self.left |= {name: file.entries[name] for name in ROTARY_TABLES if name in file.entries}
         self.layers = self.take("block_count") - self.take("nextn_predict_layers", 0)  # the last blocks only draft
 
@@ -83,6 +88,13 @@ class Keys:
         if default is _REQUIRED and key not in self.left:
             raise ShardwiseError(f"{self.file.path} lacks {self.prefix}{key}. Convert the model again.")
         return self.left.pop(key, default)
+
+
+def _check_range(key: str, value: Any) -> None:
+    limit = next(limit for ending, limit in _LIMITS.items() if key.endswith(ending))
+    for each in value if isinstance(value, list) else [value]:
+        if (isinstance(each, int) and abs(each) > limit) or (isinstance(each, float) and not math.isfinite(each)):
+            raise ValueError(f"{key} is {each}")
 
 
 def _has_effect(key: str, value: Any) -> bool:

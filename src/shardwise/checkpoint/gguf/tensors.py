@@ -14,6 +14,7 @@ from shardwise.quantization.methods.gguf import block_of, dequantized, quantized
 from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.sharding.ranges import Ranges, runs_of
 from shardwise.tensors.dtypes import Array, convert
+from shardwise.tensors.file_stamps import Stamp
 from shardwise.tensors.sources import ListedTensor, RemoteFile, StoredTensor, TensorSource, dense_strides, indices_of
 from shardwise.tensors.views import Joined, ListedView, SameShape, Transposed, Window
 
@@ -27,6 +28,7 @@ class TensorInfo:
     type: str
     shape: tuple[int, ...]  # outermost first
     remote: RemoteFile | None = None
+    stamp: Stamp = ()  # of the file, when its header was read
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class Encoded:
                     "Use another file."
                 )
             shape = (*shape[:-1], shape[-1] // block.weights, block.size)
-        stored = StoredTensor(entry.path, entry.offset, dtype, shape, dense_strides(shape), remote=entry.remote)
+        stored = StoredTensor(
+            entry.path, entry.offset, dtype, shape, dense_strides(shape), entry.stamp, remote=entry.remote
+        )
         return Encoded(name, entry.path, entry.type, entry.shape, stored)
 
     def listed(self) -> ListedTensor:

@@ -21,7 +21,7 @@ _CONTROLS = ENDS_OF_TURN | {
 
 def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase | None:
     keys = _keys_of(file)
-    kind, splitting = keys.get("model", "none"), SPLITTINGS.get(keys.get("pre", ""))
+    kind, splitting = keys.get("model", "none"), SPLITTINGS.get(str(keys.get("pre", "")))
     if kind in ("none", "no_vocab"):
         return None
     if kind not in ("llama", "gemma4") and not (kind == "gpt2" and splitting):
