@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -183,6 +184,18 @@ class Conversation:
 
     def parsed(self, said, size=1, **options):
         return fields(join(self.pieces(said, size, **options)))
+
+
+@cache
+def talk(style, has_markers=True):
+    return Conversation(tokenizer_with(STYLES.get(style, NO_CALLS), has_markers))
+
+
+def written(chat, thought, reply, calls):
+    """What the template writes after its prompt."""
+    listed = [{"id": f"call_{index}", "function": each} for index, each in enumerate(calls)]
+    message = {"role": "assistant", "content": reply, "reasoning": thought, "tool_calls": listed}
+    return chat.prompt([*ASK, message], add_generation_prompt=False).removeprefix(chat.prompt())
 
 
 def fields(completion):

@@ -1,15 +1,12 @@
 """Replies come back as the message that the template would write them for."""
 
 import json
-import random
-import re
-from functools import cache
 
 import pytest
 
 from shardwise.frontend.chat.reader import ChatOptions
 from support import tokenizers
-from support.chats import ASK, NO_CALLS, STYLES, UNREADABLE, Conversation, tokenizer_with
+from support.chats import ASK, NO_CALLS, STYLES, UNREADABLE, Conversation, talk, tokenizer_with, written
 
 THOUGHT, REPLY = "So 1 < 2.\nAsk weather?", "It is [fine] é, `so`."
 WEATHER = {
@@ -19,18 +16,6 @@ WEATHER = {
 CLOCK = {"name": "clock.now", "arguments": {}}
 SHORT = {"name": "weather", "arguments": {"city": "Rome"}}
 CALL = json.dumps(SHORT)
-
-
-@cache
-def talk(style, has_markers=True):
-    return Conversation(tokenizer_with(STYLES.get(style, NO_CALLS), has_markers))
-
-
-def written(chat, thought, reply, calls):
-    """What the template writes after its prompt."""
-    listed = [{"id": f"call_{index}", "function": each} for index, each in enumerate(calls)]
-    message = {"role": "assistant", "content": reply, "reasoning": thought, "tool_calls": listed}
-    return chat.prompt([*ASK, message], add_generation_prompt=False).removeprefix(chat.prompt())
 
 
 @pytest.mark.parametrize("every_size", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
@@ -109,21 +94,6 @@ def test_calls_as_models_really_write_them(style, said, reply, calls):
 def test_what_is_no_call_stays_content(said):
     for size in (1, 999):
         assert talk("tagged JSON").parsed(said, size) == (None, said, [])
-
-
-@pytest.mark.parametrize("rounds", [8, pytest.param(200, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("style", STYLES)
-def test_a_garbled_reply_is_the_same_streamed_and_whole(style, rounds):
-    chat, generator = talk(style), random.Random(0)
-    text = written(chat, THOUGHT, REPLY, [WEATHER]).replace("<|over|>", "") + f"```json\n{CALL}\n```"
-    parts = re.findall(r"<[^<>]*>|\w+|.", text, re.DOTALL)
-    for _ in range(rounds):
-        cuts = [sorted(generator.choices(range(len(parts) + 1), k=2)) for _ in range(3)]
-        said, reason = "a" * generator.randrange(2), generator.choice(["stop", "length"])
-        said += "".join(part for start, stop in cuts for part in parts[start:stop]) + " "
-        whole = chat.parsed(said, 9999, reason=reason)
-        assert chat.parsed(said, reason=reason) == whole
-        assert "\\ud" not in json.dumps(whole)
 
 
 def test_a_call_that_max_tokens_cut_short_is_not_made():

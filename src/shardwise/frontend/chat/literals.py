@@ -79,6 +79,8 @@ def _read_string(text: str, start: int, quote: str) -> tuple[str, int] | None:
 def unescaped(quoted: str) -> str:
     with contextlib.suppress(ValueError):
         return str(json.loads(quoted, strict=False))
+    # Quotes that the model did not escape are part of the string. Python would take them for its end.
+    inner = re.sub(r"""(\\.)|["'\n\r]""", lambda found: found[1] or rf"\x{ord(found[0]):02x}", quoted[1:-1])
     with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        return str(ast.literal_eval(quoted.replace("\n", r"\n")))
+        return str(ast.literal_eval(f"'{inner}'"))
     return quoted[1:-1]

@@ -16,6 +16,7 @@ SPECIAL = "[\ud806-\udfff]"
 MARKER = re.compile(rf"{SPECIAL}|<[^<>\s\"={SLOTS}]{{1,60}}>|\[/?[A-Z][A-Z_ ]{{2,40}}\]")
 _ATOM = re.compile(rf"{MARKER.pattern}|</|\w+|.", re.DOTALL)
 NAME_PATTERN = r"[\w.:/@+$#-]{1,256}"
+_LONGEST_RETRIED = 512
 _SLOT_PATTERNS = {
     NAME: NAME_PATTERN,
     KEY: r"[^\s<>\"\ud800-\udfff][^\n<>\"\ud800-\udfff]{0,255}?",
@@ -112,6 +113,19 @@ def any_start_of(marker: str) -> str:
 
 class Incomplete(Exception):
     """Only more text can tell."""
+
+
+class NoCall(Exception):
+    """The text up to `end` is content. Were each opening in it tried too, the time would be quadratic."""
+
+    def __init__(self, end: int) -> None:
+        self.end = end
+
+
+def give_up_if_long(start: int, end: int) -> None:
+    """For text that was read as a call, and has turned out to be none."""
+    if end - start > _LONGEST_RETRIED:
+        raise NoCall(end)
 
 
 def match(compiled: re.Pattern[str], text: str, start: int) -> re.Match[str] | None:

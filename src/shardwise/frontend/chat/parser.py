@@ -12,10 +12,12 @@ from shardwise.frontend.chat.markers import (
     END,
     SPECIAL,
     Incomplete,
+    NoCall,
     SpecialTokens,
     after_space,
     any_of,
     any_start_of,
+    give_up_if_long,
     match,
     pattern,
     pieces,
@@ -112,13 +114,16 @@ class ReplyParser:
         self._patterns, self._tools, self._state, self._shows_special = patterns, tools, state, shows_special
         self._reasoning, self._content = Trimmer(True), Trimmer(trims_start, keeps_indent)
         self._is_prose = state == "content"  # whether the content has begun
-        self._text, self._next_try, self._is_cut, self._delta = "", 0, False, Delta()
+        self._text, self._is_cut, self._delta = "", False, Delta()
+        self._arrived, self._awaited = list[str](), 0  # since the text was last read, and how many more characters
 
     def add(self, text: str, finish_reason: str | None) -> Delta:
-        self._text += text + END * bool(finish_reason)
+        self._arrived.append(text)
+        self._awaited -= len(text)
         self._is_cut, self._delta, place = finish_reason == "length", Delta(), 0
-        if len(self._text) < self._next_try and not finish_reason:
+        if self._awaited > 0 and not finish_reason:
             return self._delta
+        self._text, self._arrived = "".join([self._text, *self._arrived, END * bool(finish_reason)]), []
         steps: dict[State, Callable[[int], int]] = {
             "between": self._between,
             "reasoning": self._in_reasoning,
@@ -126,12 +131,16 @@ class ReplyParser:
         }
         try:
             while place < len(self._text):
-                place = steps[self._state](place)
+                try:
+                    place = steps[self._state](place)
+                except NoCall as no_call:
+                    self._show(self._text[place : no_call.end])
+                    self._state, place = "content", no_call.end
         except Incomplete:
             if finish_reason:  # a call that was never closed
                 self._show(self._text[place:])
         self._text = self._text[place:]
-        self._next_try = len(self._text) * 9 // 8 if len(self._text) > _SHORT else 0
+        self._awaited = len(self._text) // 8 if len(self._text) > _SHORT else 0
         if finish_reason and not self._patterns.form.has_trailing_space:
             self._delta.content += self._content.rest()
         return self._delta
@@ -218,6 +227,7 @@ class ReplyParser:
             with contextlib.suppress(ValueError):
                 calls, end = reader.read(text, place, self._tools, self._is_cut)
                 if is_amid_text and reader.is_bare and text[after_space(text, end)] != END:
+                    give_up_if_long(place, end)
                     continue  # with prose on both sides, it is a mention
                 if is_special and place > start and re.match(SPECIAL, text[after_space(text, end)]):
                     end = after_space(text, end) + 1  # the token that closes the first
@@ -233,7 +243,8 @@ class ReplyParser:
         while not (closing := match(self._patterns.closing_fence, text, end)) and text[after_space(text, end)] != END:
             if not (found := self._read(after_space(text, end), is_amid_text=False)):
                 return None
-            calls, end = calls + found[0], found[1]
+            calls += found[0]
+            end = found[1]
         end = closing.end() if closing else end
         return (calls, end) if calls and (not is_amid_text or text[after_space(text, end)] in END + "`") else None
 

@@ -1,6 +1,7 @@
 """Reading tool calls from coded text. Readers raise ValueError at what is no call, and Incomplete at the text's end."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,8 +13,10 @@ from shardwise.frontend.chat.markers import (
     KEY,
     NAME,
     Incomplete,
+    NoCall,
     after_space,
     any_start_of,
+    give_up_if_long,
     is_distinct,
     match,
     pattern,
@@ -77,7 +80,7 @@ class ToolCallParser:
                     break
         else:
             raise ValueError("no call")
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, NoCall):
             while found := match(self._between, text, end):
                 try:
                     more, end = self._body(text, found, tools, is_cut)
@@ -102,6 +105,7 @@ class ToolCallParser:
             schema = Schema(tools[name].parameters, [tools[name].parameters])
             arguments, end = self._members.read(text, head.end(), schema) if self._members else ({}, head.end())
             if not match(self._closer, text, end) and (is_cut or text[after_space(text, end)] != END):
+                give_up_if_long(head.end(), end)
                 raise ValueError("no closing")
         return [{"name": name, "arguments": _as_object(arguments)}], end
 
@@ -154,19 +158,24 @@ class _MemberParser:
             for each in (members.string, members.other)
         ]
         self._onward = re.compile("|".join([rf"\s*+(?:{closer})", *(each.pattern for each, _ in self._keys)]))
+        self._flat_until = 0  # nested tags that failed were read up to here; trying them again would be exponential
 
     def read(self, text: str, start: int, schema: Schema) -> tuple[dict[str, Any], int]:
-        pairs, end = self._pairs(text, start, schema, 0)
+        pairs, end = copy.copy(self)._pairs(text, start, schema, 0)
         return dict(pairs), end
 
-    def _pairs(self, text: str, place: int, schema: Schema, depth: int) -> tuple[list[tuple[str, Any]], int]:
-        pairs = []
+    def _pairs(self, text: str, start: int, schema: Schema, depth: int) -> tuple[list[tuple[str, Any]], int]:
+        pairs, place = [], start
         while key := self._key(text, place):
             found, after, is_string = key
             of_value = schema.of_items if depth and "array" in schema.types else schema.of_key(found[1])
             after = after.replace(KEY, found[1])
             if self._members.quote is not None:
-                value, place = self._literal(text, found.end(), after)
+                try:
+                    value, place = self._literal(text, found.end(), after)
+                except ValueError:
+                    give_up_if_long(start, place)
+                    raise
             elif nested := self._nested(text, found.end(), after, of_value, depth):
                 value, place = nested
             else:
@@ -222,10 +231,11 @@ class _MemberParser:
 
     def _nested(self, text: str, start: int, after: str, schema: Schema, depth: int) -> tuple[Any, int] | None:
         """Where a key is its value's tag, lists and objects are tags within tags."""
-        if not self._members.repeats_key or schema.types == {"string"} or depth > _DEEPEST:
+        if not self._members.repeats_key or schema.types == {"string"} or depth > _DEEPEST or start < self._flat_until:
             return None
         pairs, end = self._pairs(text, start, schema, depth + 1)
         if not pairs or not (found := match(re.compile(rf"\s*+{pattern(after.strip())}"), text, end)):
+            self._flat_until = max(self._flat_until, end)
             return None
         is_list = "array" in schema.types or (not schema.types and all(key == "item" for key, _ in pairs))
         return [value for _, value in pairs] if is_list else dict(pairs), found.end()
