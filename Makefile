@@ -4,6 +4,9 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+NATIVE_TESTS := tests/backends/cpu tests/distributed/test_damaged_messages.py tests/engine/test_scanning_sampler.py \
+	$(patsubst %,tests/backends/test_%.py,attention_variants convolution experts recurrence row_operations) \
+	$(patsubst %,tests/distributed/collectives/test_%.py,network shared_memory) tests/models/test_unmerged_adapters.py
 
 .PHONY: demo test-quick test test-all test-neon test-asan lint docs install
 
@@ -40,7 +43,7 @@ test-asan: install
 	PYTHONPATH=$(abspath build/asan) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" sh -ec \
 		'$(BIN)/python -c "import shardwise._native as module; assert \"asan\" in module.__file__"; \
-		$(BIN)/pytest tests/backends/cpu tests/distributed/collectives/test_shared_memory.py'
+		$(BIN)/pytest $(NATIVE_TESTS)'
 
 lint: install
 	$(BIN)/ruff check .
