@@ -127,6 +127,13 @@ def test_chats_and_switches_in_cells(read, caplog):
     assert "The first is row 4 of" in caplog.text
 
 
+def test_chats_in_a_csv_from_datasets(read, datasets, tmp_path):
+    chats = [[user("q"), assistant("a")], [user("it's } {"), assistant('"x\\" \'}\n {'), user("r"), assistant("b")]]
+    rows = [{"messages": each} for each in chats]
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "chats.csv")
+    assert read(tmp_path / "chats.csv") == read("chats.jsonl", lines(rows))
+
+
 def test_plain_text_by_line_paragraph_or_document(read):
     text = "\ufeffText, first\r\nb\r\n\r\n[c]\r\n"
     for unit, texts in [("line", "Text, first|b|[c]"), ("paragraph", "Text, first\nb|[c]")]:
@@ -201,6 +208,7 @@ def test_a_folder_with_splits(read, clean, datasets, tmp_path, caplog):
         (folder / name).write_text(content)
     assert read(folder) == clean[:5] + read("late.jsonl", lines(late))
     assert "in no split: more.csv, train.txt." in caplog.text
+    assert "in another split: test.json." in caplog.text
     assert encode_data(DataSource(str(folder)).for_evaluation(None, None), ENCODER, tmp_path / "tokens").lines == 2
     with pytest.raises(InvalidArgument, match=r"no split 'dev'.*train, test"):
         read(folder, split="dev")

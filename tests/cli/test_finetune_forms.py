@@ -147,11 +147,25 @@ def test_columns_named_by_flags(read, caplog):
         DataOptions(column=[("title", "prompt")])
 
 
+@pytest.mark.parametrize(
+    ("row", "part"),
+    [
+        ({"prompt": [user("q")], "completion": "a"}, "context"),
+        ({"messages": [user("q"), assistant("a")]}, "input"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "reasoning"),
+        ({"text": "t"}, "history"),
+    ],
+)
+def test_a_named_column_is_never_dropped(read, row, part):
+    with pytest.raises(InvalidArgument, match=f"has no {part}, .*'more'.* would be lost"):
+        read(row | {"extra": "more"}, column=[(part, "extra")])
+
+
 def test_rows_without_a_reply_or_unwanted_are_counted(read, caplog):
-    rows = [{"prompt": "q", "completion": each} for each in ("a", "", None)]
+    rows = [{"prompt": "q", "completion": each} for each in ("a", "", None, " ")]
     assert read(*rows, rows[0] | {"label": False}) == [ONE]
-    assert "2 of 4 lines are left out, since their text or reply is empty. The first is line 2 of" in caplog.text
-    assert "1 of 4 lines are left out, since their train" in caplog.text
+    assert "3 of 5 lines are left out, since their text or reply is empty. The first is line 2 of" in caplog.text
+    assert "1 of 5 lines are left out, since their train" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -160,6 +174,7 @@ def test_rows_without_a_reply_or_unwanted_are_counted(read, caplog):
         ({"problem": "q", "solution": "a", "answer": "b"}, '"solution", "answer" could each be the completion'),
         ({"prompt": "q", "Prompt": "r", "output": "a"}, '"prompt", "Prompt" could each'),
         ({"Text": "q", "conversations": ["q", "a"]}, 'not both.*"Text", "conversations"'),
+        ({"prompt": {"0": "q", "1": "r"}, "completion": {"0": "a", "1": "b"}}, 'orient="records"'),
         ({"title": "q", "body": "a"}, 'columns are "title", "body".*--column'),
         ({"prompt": "q", "completion": "a", "rejected": "b"}, 'needs "chosen" and "rejected"'),
         ({"prompt": "", "completion": "a"}, "prompt is empty"),

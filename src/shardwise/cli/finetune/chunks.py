@@ -92,6 +92,7 @@ def _encode_row(row: Row, encoder: Encoder, options: DataOptions, tally: Tally) 
     if not example.lines:
         tally.count("empty", row)
         return []
+    fields.check_mapped_are_taken()
     check_label(example.lines[0])
     sides = [encoder.encode(line, example.prompt) for line in example.lines]
     tally.unused |= dict.fromkeys([*fields.unused, *unused_fields(example.lines[0], sides[0].messages)])

@@ -57,7 +57,7 @@ def folded(name: object) -> str:
 
 
 def is_empty(value: object) -> bool:
-    return value in (None, "", [], {})
+    return value in (None, "", [], {}) or (isinstance(value, str) and value.isspace())
 
 
 def is_switched_off(entry: Mapping[str, Any], name: str) -> bool:

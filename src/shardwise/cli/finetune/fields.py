@@ -1,5 +1,6 @@
 """Finding the parts of an example among a row's columns, by the flags or by their usual names."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ class Fields:
 
     def __init__(self, row: Mapping[str, Any], options: DataOptions, is_untyped: bool) -> None:
         self.rest, self.mapped, self.unused = dict(row), dict[str, Any](), list[str]()
+        self._taken = set(_SETTINGS)  # those are read from `rest`
         for part, column in options.column or []:
             if (key := find_column(row, column)) is not None:
                 self._map(part, row[key])
@@ -36,6 +38,7 @@ class Fields:
         return part in self.mapped or any(folded(key) in NAMES[part] for key in self.rest)
 
     def take(self, part: str) -> Any:
+        self._taken.add(part)
         if part in self.mapped:
             return None if is_empty(self.mapped[part]) else self.mapped[part]
         keys = self.keys(part)
@@ -47,6 +50,14 @@ class Fields:
                 f"The columns {listed(keys)} could each be the {part}. Choose one, as in --column {part}={keys[0]}."
             )
         return first
+
+    def check_mapped_are_taken(self) -> None:
+        for part, value in self.mapped.items():
+            if part not in self._taken and not is_empty(value):
+                raise InvalidArgument(
+                    f"An example of this form has no {part}, so the column that --column names for it "
+                    f"({reprlib.repr(value)}) would be lost. Make it part of another, or leave that flag out."
+                )
 
     def pass_over(self, part: str) -> None:
         for key in self.keys(part):

@@ -36,6 +36,8 @@ def no_known_form(columns: list[str]) -> str:
 
 
 def read_example(row: Mapping[str, Any], fields: Fields, options: DataOptions, template: TrainingTemplate) -> Example:
+    if row and all(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in row.values()):
+        raise InvalidArgument('It holds whole columns, as pandas writes by default. Give to_json orient="records".')
     _pass_over_other_forms(fields)
     is_pair = fields.has("chosen") and fields.has("rejected")
     if fields.has("text") or fields.has("messages"):

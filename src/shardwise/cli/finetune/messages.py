@@ -27,6 +27,8 @@ _SAVED_CHAT = re.compile(
     rf"""\s*\[\s*\{{(?=.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["'])(?=.*?["'](content|value)["']\s*:)""",
     re.IGNORECASE | re.DOTALL,
 )
+# `datasets` writes a list to CSV as NumPy prints it, with no commas between the items.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+(?=\{)""")
 
 
 def read_messages(value: Any, name: str) -> list[Message]:
@@ -69,7 +71,9 @@ def decoded(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     with explained(f"{name} cannot be the string {reprlib.repr(value)}, which is not JSON", InvalidArgument):
-        return ast.literal_eval(value) if re.match(r"\[*\{?'", value) else json.loads(value)
+        if not re.match(r"\[*\{?'", value):
+            return json.loads(value)
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, ", value))
 
 
 def _respelled(given: dict[str, Any]) -> Message:

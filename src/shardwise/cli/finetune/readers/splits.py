@@ -58,8 +58,7 @@ def _splits_by_file_names(folder: Path, source: DataSource) -> Splits:
         str(name): [each for each in dict.fromkeys(files) if _is_one_of(each, kinds)] for name, files in found.items()
     }
     used = {each for files in splits.values() for each in files}
-    if others := [os.path.relpath(each, folder) for each in present if each not in used]:
-        names = ", ".join(others[:_MOST_NAMED_FILES]) + ", ..." * (len(others) > _MOST_NAMED_FILES)
+    if names := _named([each for each in present if each not in used], folder):
         warn(f"These files in {source} are not read, since they are of another type or in no split: {names}.")
     if not used:
         raise InvalidArgument(f"{source} has no JSON, CSV, Parquet, Arrow or text files.")
@@ -67,7 +66,15 @@ def _splits_by_file_names(folder: Path, source: DataSource) -> Splits:
     for each in sorted(used):
         if (twin := stems.setdefault(_ENDING.sub("", each), each)) != each:
             raise InvalidArgument(f"{twin} and {each} seem to hold the same data. Give one of them, or move one away.")
+    is_default = splits.get("train") and not (source.options.split or source.is_evaluation)
+    if is_default and (names := _named(sorted(used.difference(splits["train"])), folder)):
+        warn(f"These files in {source} are not trained on, since their names put them in another split: {names}.")
     return {name: files for name, files in splits.items() if files}
+
+
+def _named(files: list[str], folder: Path) -> str:
+    names = (os.path.relpath(each, folder) for each in files[:_MOST_NAMED_FILES])
+    return ", ".join(names) + ", ..." * (len(files) > _MOST_NAMED_FILES)
 
 
 def _is_one_of(address: str, suffixes: set[str]) -> bool:
