@@ -283,6 +283,11 @@ def an_optimizer_that_cannot_be_tried_sees_whole_tensors(folder):
     assert_same(exported(model, folder / "model").state_dict(), whole.state_dict(), 1e-3)
 
 
+@scenarios.on(4)
+def zero_1_refuses_an_optimizer_that_needs_whole_tensors(_folder):
+    assert "Use zero=0" in refusal(on_mesh, build("llama"), 2, 2, Tied, zero=1)
+
+
 @scenarios.on(2)
 def a_change_to_zero_2s_copies_is_not_lost_silently(_folder):
     mesh, model, optimizer = on_mesh(build("llama"), 1, 2, zero=2)

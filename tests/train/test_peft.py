@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from peft.optimizers import create_lorafa_optimizer
 from safetensors.torch import load_file
 
 import shardwise as sw
@@ -45,6 +46,23 @@ def stored(folder):
 def logits(model, batch):
     with torch.no_grad():
         return model(**batch).logits
+
+
+@scenarios.on(2)
+def lora_fa_sees_whole_matrices(_folder):
+    def make(model):
+        return lambda _: create_lorafa_optimizer(model, r=4, lora_alpha=6, lr=0.01)
+
+    mesh, settings, batch = sw.Mesh(), {"target_modules": "all-linear"}, batch_for("llama")
+    whole, split = wrapped(build("llama"), settings), sw.parallelize(build("llama"), mesh=mesh)
+    assert "PeftModel.from_pretrained" in refusal(split.load_adapter, "any")
+    model = wrapped(split, settings)
+    (model, optimizer), reference = sw.train.prepare(model, make(model)), make(whole)(None)
+    for _ in range(3):
+        assert_same(step(model, optimizer, batch, mesh), step(whole, reference, batch), 1e-4)
+    for zero in (1, 2):
+        model = wrapped(sw.parallelize(build("llama"), mesh=sw.Mesh(dp=2)), settings)
+        assert "names for each parameter" in refusal(sw.train.prepare, model, make(model), zero=zero)
 
 
 def follows_peft(folder, family, sides, settings, options):

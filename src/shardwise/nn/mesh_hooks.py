@@ -131,6 +131,8 @@ def guard_slices(model: Any, state: MeshState) -> None:
         setattr(model, method, on_shards(getattr(model, method)))
     model._ddp_params_and_buffers_to_ignore = model._is_accelerate_prepared = _RefusingWrappers()
     refuse_saving(model)
+    if mesh.tp > 1:
+        refuse_loading_adapters(model)
 
 
 class _RefusingWrappers:
@@ -169,6 +171,11 @@ def refuse_saving(model: Any) -> None:
             module.save_pretrained = _refuse_saving
 
 
+def refuse_loading_adapters(model: Any) -> None:
+    if hasattr(model, "load_adapter"):
+        model.load_adapter = _refuse_loading
+
+
 def _check_rows(samples: Samples, state: MeshState) -> None:
     for name, (shape, _, is_whole_batch) in islice(samples.items(), 1):
         if len(shape) > 1 and not is_whole_batch and state.mesh.is_grid and not state.takes_any_batch:
@@ -184,6 +191,12 @@ def _entry_names(module: nn.Module) -> set[str]:
 
 def _refuse_copying(_memo: object) -> NoReturn:
     raise InvalidArgument("A copy of a module on a mesh would lose its sums over the ranks. Load or split it again.")
+
+
+def _refuse_loading(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise InvalidArgument(
+        "transformers' load_adapter does not work on a mesh. Use peft.PeftModel.from_pretrained(model, folder)."
+    )
 
 
 def _refuse_saving(*_args: Any, **_kwargs: Any) -> NoReturn:

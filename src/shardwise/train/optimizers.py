@@ -16,7 +16,6 @@ from shardwise.errors import InvalidArgument
 from shardwise.global_tensor import as_local
 from shardwise.nn.mesh_state import MeshState
 from shardwise.train.lora import check_adapter_is_all
-from shardwise.train.replicas import FullySharded
 
 
 @as_local()
@@ -33,7 +32,8 @@ def adopt_optimizer(made: object, model: nn.Module, state: MeshState) -> Optimiz
         _check_parameters(groups, model)
         if state.stage:
             _check_stages_agree(groups, state)
-        if groups[tried:] and (state.splits or state.blocks or isinstance(state.replicas, FullySharded)):
+        is_sharded = state.splits or state.blocks or state.replicas.zero > 1
+        if groups[tried:] and (is_sharded or (state.replicas.zero and _list_by_parameter(made, groups))):
             _check_elementwise(made, groups[tried:], state)
         tried = len(groups)
 
@@ -128,8 +128,9 @@ def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], state
     """Each group's settings are tried on a small matrix, and on its top half."""
     values = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0), device="cpu").to(state.device)
     values[:, 4:] *= 10
-    name, failure = type(optimizer).__name__, None
-    for group in groups:
+    name, listed = type(optimizer).__name__, _list_by_parameter(optimizer, groups)
+    failure: Exception | None = ValueError(f"it has {listed} for each parameter") if listed else None
+    for group in () if listed else groups:
         try:
             whole, half = _stepped(optimizer, group, values), _stepped(optimizer, group, values[:, :4])
         except Exception as error:  # it may be tied to its own parameters
@@ -140,9 +141,19 @@ def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], state
                 f"{name} updates a weight from the rest of its matrix, of which a rank has only a shard. Use an "
                 "optimizer that treats each weight alone, such as AdamW or SGD, or tp=1 and zero=0 or 1."
             )
-    if failure and isinstance(state.replicas, FullySharded):
-        raise InvalidArgument(f"{name} could not be tried on a shard of a matrix, as zero=2 and 3 need: {failure!r}.")
+    # At stage 1, ranks with unequal shards would step on different parameters, and wait for each other.
+    if failure and (zero := state.replicas.zero):
+        raise InvalidArgument(
+            f"{name} could not be tried on a part of the weights, as zero={zero} needs: {failure!r}. Use zero=0."
+        )
     state.steps_on_wholes |= failure is not None
+
+
+def _list_by_parameter(optimizer: Optimizer, groups: list[dict[str, Any]]) -> str | None:
+    """Its key. With one, as in LoRA-FA, what happens to one parameter says nothing of the others."""
+    usual = {"params", "param_names", *optimizer.defaults}
+    lists = ((key, each, group) for group in groups for key, each in group.items() if isinstance(each, list))
+    return next((key for key, each, group in lists if key not in usual and len(each) == len(group["params"])), None)
 
 
 def _stepped(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ from shardwise.tensors.module_tree import named_tensors, repeated_layers
 class Replicas:
     """As it stands, a single one."""
 
+    zero = 0
     is_accumulating = False  # whether the caller weighs the losses, and has the gradients averaged
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
@@ -75,7 +76,7 @@ class Replicated(Replicas):
     """Stages 0 and 1."""
 
     def __init__(self, model: nn.Module, state: MeshState, zero: int) -> None:
-        self._model, self._mesh, self._zero, self._is_synced = model, state.mesh, zero, True
+        self._model, self._mesh, self.zero, self._is_synced = model, state.mesh, zero, True
         self._group = state.mesh.dp_group.torch_group(state.device)
         trained, forward = [each for each in model.parameters() if each.requires_grad], model.forward
         self._trained = set(trained)
@@ -103,7 +104,7 @@ class Replicated(Replicas):
             optimizer.param_groups = groups
             return optimizer
 
-        if self._zero == 0:
+        if self.zero == 0:
             return optimizer
         constructor: Any = own_part
         sharded = _ShardedOptimizer(optimizer.param_groups, constructor, self._group, **optimizer.defaults)
@@ -167,6 +168,7 @@ class FullySharded(Replicas):
 
     def __init__(self, model: Any, state: MeshState, zero: int) -> None:
         self._model, self._mesh_state, self._group, self._uses = model, state, state.mesh.dp_group, Counter[str]()
+        self.zero = zero
         mesh = DeviceMesh.from_group(self._group.torch_group(state.device), torch.device(state.device).type)
         quantized = set(frozen_weights(model))  # every replica keeps its own
         undivided = {each for each in model.parameters() if not each.ndim or not each.numel()} - quantized

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import peft
 import torch
@@ -16,6 +16,7 @@ from shardwise.global_tensor.parameters import local_values, parameter_shard
 from shardwise.nn.adapters.adapters import Adapters
 from shardwise.nn.adapters.settings import refusal
 from shardwise.nn.adapters.stand_ins import whole_stand_ins
+from shardwise.nn.mesh_hooks import refuse_loading_adapters
 from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
 
 _SAVE_TIMEOUT = 30
@@ -102,17 +103,12 @@ def _adopt_tuner(tuner: Any, state: MeshState) -> None:
         setattr(tuner, name, at_rest(removing(getattr(tuner, name))))
     for name in (*_TOGGLES, "merge_adapter", "unmerge_adapter"):
         setattr(tuner, name, at_rest(getattr(tuner, name)))
-    if hasattr(state.model, "load_adapter"):
-        state.model.load_adapter = _refuse_loading
+    refuse_loading_adapters(state.model)
 
 
 def _note_loaded(state: MeshState, _model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     if state.lora:
         state.lora.loaded |= {name.removeprefix(prefix + _PREFIX) for name in state_dict}
-
-
-def _refuse_loading(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise refusal("transformers' load_adapter", "Use peft.PeftModel.from_pretrained(model, folder).")
 
 
 def _save_pretrained(model: Any, state: MeshState, *args: Any, **kwargs: Any) -> None:
