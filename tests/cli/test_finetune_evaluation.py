@@ -137,3 +137,12 @@ def test_evaluation_data_and_the_last_weights(inputs, tmp_path):
     shutil.copy(inputs[1], evaluated)
     assert "other evaluation data" in refusal(inputs, output, *flags, "--resume")
     assert "Give one" in refusal(inputs, output, *flags, *HELD_OUT)
+
+
+@pytest.mark.exhaustive
+def test_a_run_that_made_the_model_worse_says_so(inputs, tmp_path):
+    flags = arguments(inputs, tmp_path / "out", *HELD_OUT, "--steps", 2, "--learning-rate", 3, "--threads", 1)
+    done = subprocess.run(
+        [*PYTHON, "-m", "shardwise", *flags, "--chat-template", TEMPLATE], capture_output=True, text=True
+    )
+    assert f"It was {logged(tmp_path / 'out', 'loss', 'eval')[0]:.4f} before training" in done.stderr

@@ -24,13 +24,14 @@ def train(job: FinetuneJob, mesh: Mesh, **placement: Any) -> None:
     on_first_rank(lambda: output.write_record(job.record))
     batches = MicroBatches(model, job.request)
     objective = PreferenceLoss(model, batches, job) if job.tokens.is_preference else TokenLoss(model, batches)
-    kept, saved_step = BestWeights(job, model), 0
+    kept, saved_step, first_loss = BestWeights(job, model), 0, math.inf
     if on_first_rank(output.recover_checkpoint):
         saved_step = core.load_checkpoint(model, optimizer, output.checkpoint, scheduler=scheduler)
         warn(f"Resuming after step {saved_step:,}.")
     with closing(Progress(None if mesh.rank else output.logs, saved_step, steps)) as progress:
         if job.request.evaluates and not saved_step and not job.tokens.is_preference:  # DPO's is always log 2
-            progress.add_evaluation(0, evaluate(job, objective))
+            progress.add_evaluation(0, metrics := evaluate(job, objective))
+            first_loss = metrics["loss"]
         for step, lines in enumerate(schedule.lines_by_step(saved_step), saved_step + 1):
             metrics = objective.backward(job.tokens, lines)
             norm = float(core.clip_grad_norm(model, hparams.max_grad_norm or math.inf))
@@ -53,6 +54,8 @@ def train(job: FinetuneJob, mesh: Mesh, **placement: Any) -> None:
                 saved_step = step
         if kept.best:
             progress.say(f"Keeping step {kept.best.step:,}, which has the lowest evaluation loss: {kept.best.loss:.4f}")
+            if kept.best.loss > first_loss:
+                progress.say(f"It was {first_loss:.4f} before training, which is better. Try a lower --learning-rate.")
     if best := kept.best:
         on_first_rank(lambda: output.folder_of(best).rename(output.saved))
     else:
