@@ -18,6 +18,7 @@ import pytest
 import torch
 import transformers
 import trl
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import shardwise as sw
@@ -103,6 +104,10 @@ CASES = {
     "reward lora": Case("Reward", 1, lora=LORA | {"task_type": "SEQ_CLS"}, model="scorer"),
     "sft qlora": Case("SFT", 1, lora=LORA, form="quantized"),
     "dpo qlora": Case("DPO", 2, lora=LORA, form="quantized"),
+    "sft lora resized": Case("SFT", 1, lora=LORA, model="tied", form="resized"),
+    "sft local files": Case("SFT", 1, {"model_init_kwargs": {"local_files_only": True, "use_safetensors": True}}),
+    "dpo after sft": Case("DPO", 1, {}, {"sequence_parallel": True}, form="trained"),
+    "dpo after merged sft": Case("DPO", 1, lora=LORA, form="trained"),
     "sft tied": Case("SFT", 1, model="tied"),
     "sft zero 3": Case("SFT", 2, {"loss_type": "dft"}, {"zero": 3}),
     "sft on a mesh": Case("SFT", 1, PACKING, {"sequence_parallel": True}, form="split"),
@@ -153,8 +158,15 @@ def make(library, case, root, folder, **settings):
         model = str(root / "dequantized")
     elif case.form == "with reference":
         keywords["ref_model"] = AutoModelForCausalLM.from_pretrained(root / "other")
-    elif case.form in ("module", "adapter"):
+    elif case.form in ("module", "adapter", "resized"):
         model = AutoModelForCausalLM.from_pretrained(path)
+    elif case.form == "trained":
+        transformers.set_seed(0)
+        (first := make(library, Case("SFT", 1, {}, case.ours, LORA), root, folder)).train()
+        model = first.model.merge_and_unload() if case.lora else first.model
+    if case.form == "resized":
+        transformers.set_seed(0)
+        model.resize_token_embeddings(model.config.vocab_size + 3)
     if case.form == "adapter":
         model = peft.PeftModel.from_pretrained(model, root / "adapter", is_trainable=True)
     return type("Trainer", (*case.mixins, kind), {})(
@@ -246,6 +258,8 @@ def weights_in(folder):
     if not (folder / "adapter_config.json").exists():
         config = transformers.AutoConfig.from_pretrained(folder)
         return getattr(transformers, config.architectures[0]).from_pretrained(folder).state_dict()
+    if any("embed_tokens" in key for key in load_file(folder / "adapter_model.safetensors")):
+        return load_file(folder / "adapter_model.safetensors")
     is_scorer = peft.PeftConfig.from_pretrained(folder).task_type == "SEQ_CLS"
     kind = peft.AutoPeftModelForSequenceClassification if is_scorer else peft.AutoPeftModelForCausalLM
     return peft.get_peft_model_state_dict(kind.from_pretrained(folder))

@@ -58,6 +58,8 @@ class MeshState:
     untrained: list[str] = field(default_factory=list)
     splits_loss: bool = False
     is_autocast: bool = False
+    splits_sequence: bool = False
+    checkpoints_layers: bool = False
     divided_sums: set[str] = field(default_factory=set)  # modules whose sums stay divided among those who add them
     takes_any_batch: bool = False  # on a grid; the rows of one that does not fit then stay together
     lora: Any = None  # its `Adapters`, if it has any

@@ -45,7 +45,9 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
     check_adapter_is_all(state)
     tensors, whole = stored_tensors(model), whole_tensors(model, state)
     adapters = state.lora.configs if state.lora else ()
-    files = {each: mesh.pp_group.gather_merged(state.lora.file_names(each)) for each in adapters}
+    # A module that was split in memory may have had its embeddings resized, and PEFT then saves those too.
+    embeddings = "auto" if state.add_files is None and not (mesh.tp_rank or mesh.dp_rank) else False
+    files = {each: mesh.pp_group.gather_merged(state.lora.file_names(each, embeddings)) for each in adapters}
 
     def exchange(request: _Request | None) -> list[Patch] | None:
         if (request := mesh.world.broadcast_object(request)) is None:

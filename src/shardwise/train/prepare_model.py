@@ -88,10 +88,12 @@ def prepare(
             f"zero={zero} needs trainable weights of one dtype, not {' and '.join(dtypes)}. Give "
             'mixed_precision="bf16", or load the model with dtype="float32".'
         )
-    if sequence_parallel:
+    if sequence_parallel and not state.splits_sequence:
         split_sequence(model, state)
-    if activation_checkpointing:
+    if activation_checkpointing and not state.checkpoints_layers:
         checkpoint_layers(model)
+    state.splits_sequence |= sequence_parallel
+    state.checkpoints_layers |= activation_checkpointing
     state.is_half_prepared = True
     if not state.mesh.context.is_seeded:
         share_other_seeds(state.mesh.world.cpu_group)
@@ -100,7 +102,8 @@ def prepare(
     if mixed_precision and state.device == "cpu":
         widen_products(torch.bfloat16)
     state.splits_loss, state.is_autocast = split_loss, mixed_precision is not None
-    wrap_forward(model, state)
+    if not state.replicas:
+        wrap_forward(model, state)
     refuse_copying(model)
     if state.mesh.dp == 1:
         state.replicas = Replicas()
@@ -115,8 +118,11 @@ def prepare(
 def _check(model: nn.Module, make_optimizer: object, state: MeshState) -> None:
     if state.is_half_prepared:
         raise InvalidArgument("An earlier prepare failed part-way, and left this model changed. Load the model again.")
-    if state.replicas:
-        raise InvalidArgument("prepare was called for this model before. Load the model again.")
+    if state.replicas and state.mesh.dp > 1:
+        raise InvalidArgument(
+            f"prepare was called for this model before, perhaps by another Trainer, and with dp={state.mesh.dp} that "
+            "works only once. Save the model, and load it again."
+        )
     if not callable(make_optimizer):
         raise InvalidArgument(
             "make_optimizer must be a function, such as `lambda parameters: torch.optim.AdamW(parameters)`, "

@@ -3,8 +3,10 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 from torch import nn
 
@@ -17,9 +19,10 @@ from shardwise.nn.layers import find_layers
 from shardwise.nn.mesh_state import ATTRIBUTE, mesh_state_of
 
 # from_pretrained's keywords that the mesh makes needless. transformers ignores torch_dtype beside dtype.
-_IGNORED = ("device_map", "low_cpu_mem_usage", "max_memory", "torch_dtype")
+_IGNORED = ("device_map", "low_cpu_mem_usage", "max_memory", "torch_dtype", "use_safetensors")
 _REFUSED = {
     "quantization_config": 'Give model_init_kwargs={"quantize": "int4"}, or name a quantized checkpoint.',
+    "local_files_only": "Set HF_HUB_OFFLINE=1 instead.",
     "use_kernels": "The Hub's kernels do not work on a split model.",
 }
 
@@ -44,6 +47,8 @@ class ModelPlacer:
     def load(self, name: str | os.PathLike[str], model_class: type | None = None, **keywords: Any) -> Any:
         """Takes the keywords of `from_pretrained` and of `shardwise.load`. Any others change the config."""
         keywords = {key: value for key, value in keywords.items() if key not in _IGNORED and value is not None}
+        if Path(name).is_dir() or huggingface_hub.is_offline_mode():
+            keywords.pop("local_files_only", None)
         for key, advice in _REFUSED.items():
             if keywords.pop(key, None):
                 raise InvalidArgument(f"A model on a mesh cannot be loaded with {key}. {advice}")

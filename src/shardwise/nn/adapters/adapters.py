@@ -121,7 +121,7 @@ class Adapters:
         names = {id(mark): name for name, mark in marks.items()}
         chosen = peft.get_peft_model_state_dict(model, marks, adapter, save_embedding_layers=with_embeddings)
         own = {key: names[id(mark)] for key, mark in chosen.items()}
-        if with_embeddings is False and any(adapter_of(name) is None for name in self.loaded):
+        if with_embeddings is not True and any(adapter_of(name) is None for name in self.loaded):
             # An adapter that came with embeddings of its own would be incomplete without them.
             own |= {key: name for key, name in self.file_names(adapter, True).items() if name in self.loaded}
         return own
