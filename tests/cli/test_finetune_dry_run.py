@@ -44,6 +44,15 @@ def test_the_example_is_marked_and_nothing_stays(inputs, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [data]
 
 
+def test_an_adapter_on_an_adapter_is_not_for_peft(tmp_path, caplog):
+    folder, data = write_inputs(tmp_path)
+    get_peft_model(opened(folder), LoraConfig()).save_pretrained(tmp_path / "first")
+    shown(folder, data, tmp_path, "--lora")
+    assert "PEFT would" not in caplog.text
+    shown(tmp_path / "first", data, tmp_path, "--lora")
+    assert "PEFT would leave that one out" in caplog.text
+
+
 def test_memory_follows_the_layout(inputs, tmp_path, monkeypatch):
     folder, data, model = inputs
     monkeypatch.setattr(dry_run, "format_bytes", lambda size: str(round(size)))
