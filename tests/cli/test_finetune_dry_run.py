@@ -44,6 +44,7 @@ def test_the_example_is_marked_and_nothing_stays(inputs, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [data]
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_on_an_adapter_is_not_for_peft(tmp_path, caplog):
     folder, data = write_inputs(tmp_path)
     get_peft_model(opened(folder), LoraConfig()).save_pretrained(tmp_path / "first")

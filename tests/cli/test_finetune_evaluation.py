@@ -143,6 +143,9 @@ def test_evaluation_data_and_the_last_weights(inputs, tmp_path):
 def test_a_run_that_made_the_model_worse_says_so(inputs, tmp_path):
     flags = arguments(inputs, tmp_path / "out", *HELD_OUT, "--steps", 2, "--learning-rate", 3, "--threads", 1)
     done = subprocess.run(
-        [*PYTHON, "-m", "shardwise", *flags, "--chat-template", TEMPLATE], capture_output=True, text=True
+        [*PYTHON, "-c", "from shardwise.cli.app import main; main()", *flags, "--chat-template", TEMPLATE],
+        capture_output=True,
+        text=True,
     )
+    assert done.returncode == 0, done.stderr
     assert f"It was {logged(tmp_path / 'out', 'loss', 'eval')[0]:.4f} before training" in done.stderr
