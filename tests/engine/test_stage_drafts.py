@@ -5,6 +5,7 @@ import pytest
 import shardwise as sw
 from support import conformance, zoo
 from support.conformance import LONG, check, similar
+from support.cuda import on_ranks
 from support.eagle import Eagle, Eagle3, fitted
 from support.models import PROMPT, assert_folder_matches, greedy, saved, tiny
 from support.mtp import add_mtp
@@ -82,3 +83,15 @@ def test_an_mtp_layer_drafts_as_without_stages(family, tmp_path):
             [out] = check(llm, model, [LONG], new_tokens=30, temperature=4.0)
         counts.append((out.accepted, out.drafted))
     assert counts[0] == counts[1] and 0 < out.accepted < out.drafted
+
+
+@pytest.mark.exhaustive
+def test_a_head_on_the_cuda_backend(llama, llama_folder, tmp_path):
+    """On few tokens, since the interpreter is slow."""
+    pytest.importorskip("triton")
+    expected = greedy(llama, PROMPT[:2], 4)
+    head = fitted(Eagle3(llama, sorted({*expected}), taps=(0, 1, 2)), PROMPT[:2] + expected, 1, steps=20)
+    draft = head.save(tmp_path, eagle_aux_hidden_state_layer_ids=head.taps)
+    with sw.LLM(llama_folder, draft=draft, draft_tokens=2, pp=2, **on_ranks(2)) as llm:
+        [out] = llm.generate(PROMPT[:2], max_tokens=4, temperature=0)
+    assert (out.token_ids, out.drafted, out.accepted) == (expected, 2, 2)
