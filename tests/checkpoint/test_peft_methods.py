@@ -181,7 +181,8 @@ def test_finetune_goes_on_from_an_adapter_with_added_tokens(text_folder, tmp_pat
     first = trained(base, tmp_path / "first", modules_to_save=TABLES).merge_and_unload()
     tokenizer.save_pretrained(tmp_path / "first")
     (tmp_path / "data.jsonl").write_text(f'{{"text": "a <{len(tokenizer) - 1}> b"}}\n' * 32)
-    paths = [tmp_path / "first", tmp_path / "data.jsonl", "--output", tmp_path / "second"]
+    assert CliRunner().invoke(app, ["convert", str(tmp_path / "first"), str(tmp_path / "merged")]).exception is None
+    paths = [tmp_path / "merged", tmp_path / "data.jsonl", "--output", tmp_path / "second"]
     assert CliRunner().invoke(app, ["finetune", *map(str, paths), "--lora"]).exception is None
     with sw.LLM(tmp_path / "second", tp=2) as llm:
         assert_matches(llm, peft.PeftModel.from_pretrained(first, tmp_path / "second").eval(), new_tokens=2)

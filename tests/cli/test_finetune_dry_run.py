@@ -8,7 +8,7 @@ import pytest
 from peft import LoraConfig, get_peft_model
 
 from shardwise.cli.finetune import dry_run
-from support.finetune_command import TEMPLATE, finetune, opened, write_inputs
+from support.finetune_command import TEMPLATE, finetune, opened, refusal, write_inputs
 
 pytestmark = pytest.mark.slow
 
@@ -45,13 +45,10 @@ def test_the_example_is_marked_and_nothing_stays(inputs, tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_an_adapter_on_an_adapter_is_not_for_peft(tmp_path, caplog):
+def test_an_adapter_on_an_adapter_is_refused(tmp_path):
     folder, data = write_inputs(tmp_path)
     get_peft_model(opened(folder), LoraConfig()).save_pretrained(tmp_path / "first")
-    shown(folder, data, tmp_path, "--lora")
-    assert "PEFT would" not in caplog.text
-    shown(tmp_path / "first", data, tmp_path, "--lora")
-    assert "PEFT would leave that one out" in caplog.text
+    assert "shardwise convert" in refusal((tmp_path / "first", data), tmp_path / "out", "--lora", "--dry-run")
 
 
 def test_memory_follows_the_layout(inputs, tmp_path, monkeypatch):

@@ -86,9 +86,9 @@ def plan_job(request: FinetuneRequest, began: datetime) -> FinetuneJob:
     _check_is_trainable(source, config)
     request = _for_quantization(request, source, config)
     if request.hparams.lora and source.adapters:
-        warn(
-            f"The new adapter will go on top of the adapter in {source.name}. shardwise applies both, but PEFT would "
-            "leave that one out. For PEFT, merge it first with shardwise convert, and fine-tune the result."
+        raise InvalidArgument(
+            f"{source.name} is an adapter, and PEFT would run a second one without it. Merge it with shardwise "
+            "convert, and fine-tune the result."
         )
     if request.hparams.lora_targets:
         _check_targets(request)
