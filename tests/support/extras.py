@@ -13,7 +13,10 @@ _OF_EXTRAS = {
     "server": ["av", "fastapi", "llguidance", "PIL", "prometheus_client", "python_multipart", "uvicorn"],
     "train": ["accelerate", "datasets", "tensorboard"],
     "xla": ["jax", "torchax"],
-    "dev": ["anthropic", "ipykernel", "openai", "playwright", "schemathesis", "triton", "trl", "shardwise._native"],
+    "dev": [
+        *("anthropic", "ipykernel", "jsonschema_rs", "jupyter_client", "openai", "playwright", "schemathesis"),
+        *("triton", "trl", "shardwise._native"),
+    ],
 }
 
 
