@@ -169,8 +169,10 @@ def test_a_converted_or_saved_embedder_keeps_its_pooling(tmp_path, family):
         model.save(tmp_path / "saved")
     with sw.load(source, tp=1, model_class="AutoModelForSequenceClassification") as model:
         model.save(tmp_path / "classifier")
+    trained = tmp_path / "trained"  # twice, since a save replaces the one before
+    sw.launch(lambda: [sw.train.save_pretrained(sw.load(source, mesh=sw.Mesh()), trained) for _ in range(2)], ranks=1)
     original = read_pipeline(adapted_source(source, Options()))
-    for name in ("converted", "saved"):
+    for name in ("converted", "saved", "trained"):
         folder = adapted_source(tmp_path / name, Options())
         assert task_of(folder, Options()) == "embed"
         copied = read_pipeline(folder)

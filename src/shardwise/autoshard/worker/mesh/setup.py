@@ -50,7 +50,7 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, s
     if mesh.rank == 0:
         warn_if_little_is_split(plan)
         state.outline = copy_structure(skeleton.module) if is_transformers(skeleton.module) else None
-        state.add_files = Companions(source).write if source else None
+        state.add_files = Companions(source, with_pipeline=not skeleton.untrained).write if source else None
     if source is None and mesh.world.size > 1:
         _take_the_first_ranks_values(skeleton, mesh)
     own_part = partial(_own_part, state, {name for name, _ in skeleton.module.named_parameters()})
