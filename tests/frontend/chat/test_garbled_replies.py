@@ -100,7 +100,7 @@ def test_quotes_that_are_not_escaped_stay_in_the_argument(city):
         ("parameter tags", "</think>", "<function=weather><parameter=city>" * 20_000, "</parameter>"),
         ("Python", "", "<|do|>[weather(city='" * 3000, "', days=?"),
         ("Python amid text", "So ", '[weather(city="' * 3000, '")] it is.'),
-        ("nested tags", '<|do|><run name="weather">', "<a><b></a><a></b>" * 60, "</a></b></a>"),
+        ("nested tags", '<|do|><run name="weather">', "<b><a><b><c></a></c><b><b></b>" * 30, "</a></b></c>" * 3),
     ],
     ids=range(4),
 )
