@@ -45,7 +45,7 @@ def stepper(way, name, make_optimizer):
     """`way` is "one process", "transformers", or the options of `prepare` with `dp`."""
     if isinstance(way, dict):
         options = dict(way)
-        torch.backends.mkldnn.enabled = options.pop("onednn", True)
+        torch._C._set_mkldnn_enabled(options.pop("onednn", True))  # torch.backends.mkldnn cannot be pickled
         mesh = sw.Mesh(**{name: options.pop(name) for name in ("dp", "pp", "mode") if name in options})
         model, optimizer = sw.train.prepare(sw.load(name, mesh=mesh, dtype="float32"), make_optimizer, **options)
         batch, clip = mesh.split_batch(batch_for(model)), lambda: sw.train.clip_grad_norm(model, 1)

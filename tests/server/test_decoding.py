@@ -19,7 +19,7 @@ def test_beams(server, text_llm):
     reply = server.chat(max_tokens=6, top_p=0, extra_body=BEAMS)
     assert reply.choices[0].message.content == text_llm.chat(CHAT, max_tokens=6, **BEAMS).text
     for wrong, message in [
-        ({"stream": True}, "in a stream"),
+        ({"stream": True}, "stream cannot be used"),
         ({"num_beams": 65}, "num_beams"),
         ({"early_stopping": "no"}, "'never'"),
         ({"echo": True, "logprobs": 0}, "echo and logprobs"),

@@ -31,7 +31,8 @@ DELTA |= {
 }
 LATENT = BASE | GROUPED | {"num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 64, "v_head_dim": 24}
 LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8}
-INDEXED = LATENT | {"index_n_heads": 8, "index_head_dim": 16, "index_topk": 12, "first_k_dense_replace": 1}
+# With few index heads, scores tie at 0, and either choice is right.
+INDEXED = LATENT | {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 12, "first_k_dense_replace": 1}
 GEMMA4 = BASE | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 5, "final_logit_softcapping": 2.0}
 GEMMA4 |= {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "vocab_size_per_layer_input": 101}
 NEMOTRON = BASE | {"head_dim": 16, "mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}

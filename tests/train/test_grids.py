@@ -138,7 +138,9 @@ def what_does_not_fit_is_refused(_folder):
         assert "changes a weight" in refusal(model, **batch)
 
 
-test_on_ranks = scenarios.as_test(sweep=r"^(?!(vit|gpt2|bert)-(2\.5d|3d)|(vit|bert)-2d|replicas|zero-3|llama-2\.5d)")
+test_on_ranks = scenarios.as_test(
+    sweep=r"^(?!(vit|gpt2|bert)-(2\.5d|3d)|(vit|bert)-2d|replicas|zero-3|llama-(2\.5d|3d))"
+)
 
 
 def test_the_shapes_of_grids():

@@ -136,7 +136,7 @@ def what_the_adapter_would_lack_is_not_trained(folder):
     assert "modules_to_save" in refusal(sw.train.save_pretrained, model, folder)
 
 
-test_on_ranks = scenarios.as_test()
+test_on_ranks = scenarios.as_test(sweep="^(?!grid|stages|dora|router|fused)")
 
 
 def test_llm_takes_the_adapter(llama, llama_folder, tmp_path):

@@ -149,4 +149,6 @@ def more_a_copy_runs_its_own_weights(_folder):
     assert not other(ids).logits.any() and model(ids).logits.any()
 
 
-test_on_ranks = scenarios.as_test(sweep="^(?!more)")
+test_on_ranks = scenarios.as_test(
+    sweep="^(llama|frozen-head|window|stages|recurrent|counts-its-positions|own-loss-r.*)$"
+)

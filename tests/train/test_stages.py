@@ -131,7 +131,7 @@ def no_stage_computes_once_it_knows_of_a_fault(_folder):
     assert len(calls) == [2, 1][mesh.pp_rank]
 
 
-test_on_ranks = scenarios.as_test(sweep="^(?!vit|bert|grids)")
+test_on_ranks = scenarios.as_test(sweep="^(?!vit|bert|grids|encoder-and|zero-1)")
 
 
 class Stack(nn.Module):

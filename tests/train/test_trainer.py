@@ -18,6 +18,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, TrainerCallback, TrainingArguments
 
@@ -240,7 +241,7 @@ def results_of(trainer_class, model, case, folder, dp=1, resume=None, **ours):
         "predictions": predicted.predictions,
         "labels": predicted.label_ids,
         "best": Path(trainer.state.best_model_checkpoint or "").name,
-        "optimizer": type(trainer.optimizer).__name__,
+        "is divided": isinstance(trainer.optimizer, ZeroRedundancyOptimizer),
         "lines": len(printed.getvalue().splitlines()),
     }
 
@@ -315,7 +316,7 @@ def test_results_are_those_of_one_process(name, root, on_four_ranks, tmp_path):
 
 
 def test_an_overridden_optimizer_is_divided(on_four_ranks):
-    assert on_four_ranks[0]["own optimizer"]["optimizer"] == "ZeroRedundancyOptimizer"
+    assert on_four_ranks[0]["own optimizer"]["is divided"]
 
 
 def resume_on_another_mesh(root, folder):
