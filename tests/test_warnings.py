@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 def test_ranks_give_a_shared_notice_once_and_keep_their_own():
     def run():
-        from shardwise.errors import warn
+        from shardwise.logger import warn
 
         said, handler = [], logging.Handler()
         handler.emit = lambda record: said.append(record.getMessage())

@@ -20,7 +20,8 @@ from shardwise.autoshard.probe.subject import Subject
 from shardwise.backends.platform import TORCH_PROCESS_BYTES, FreeMemory
 from shardwise.checkpoint.names import some_of
 from shardwise.config import Options
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument
+from shardwise.logger import warn
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.sharding import plan_json

@@ -13,7 +13,8 @@ from shardwise.autoshard.modules.quiet import quiet_transformers
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.planner import Planner
 from shardwise.checkpoint.names import some_of
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
+from shardwise.logger import warn
 from shardwise.planning.model_config import ModelConfig
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.methods import saved

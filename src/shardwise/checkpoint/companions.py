@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import ShardwiseError, explained, warn
+from shardwise.errors import ShardwiseError, explained
+from shardwise.logger import warn
 
 _PROCESSOR = "*processor_config.json"
 _TOKENIZER = (

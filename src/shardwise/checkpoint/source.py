@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.config_builder import build_config
 from shardwise.checkpoint.gguf.variants import DEFAULT_TAG, choose_file, models_among, parts_of
-from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.logger import warn
 from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
 
 if TYPE_CHECKING:

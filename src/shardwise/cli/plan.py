@@ -11,8 +11,9 @@ from shardwise.cli.cluster_plan import show_cluster
 from shardwise.cli.flags import Keywords, Model, ModelClass
 from shardwise.cli.plan_tables import print_ranks
 from shardwise.config import Options
-from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.host import Host
+from shardwise.logger import warn
 from shardwise.planning.cpu_fallback import may_use_cpus
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, ModelWeights

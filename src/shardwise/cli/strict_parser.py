@@ -6,7 +6,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from shardwise.declarations import spelling
-from shardwise.errors import warn
+from shardwise.logger import warn
 from shardwise.option_hints import synonym_among, typo_among
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from shardwise.errors import warn
+from shardwise.logger import warn
 
 
 def mention_unused(tool: str, options: Iterable[str]) -> None:

@@ -24,9 +24,10 @@ from shardwise.backends.kv_cache import side_by_side
 from shardwise.checkpoint.code_version import code_version
 from shardwise.checkpoint.result_cache import kept
 from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
-from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.inputs.prompts import PromptReader
+from shardwise.logger import warn
 from shardwise.models.cache_transfer import Transfer, joined
 from shardwise.models.identity import NO_EXPERTS, first_difference, settings_of, whole_checksum_of
 from shardwise.models.state_transfer import StateTransfer

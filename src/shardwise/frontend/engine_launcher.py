@@ -15,7 +15,7 @@ from shardwise.checkpoint.disk_cache import size_limit
 from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.generation_config import GenerationDefaults
 from shardwise.frontend.inputs.image_prompts import ImageEncoder
@@ -27,6 +27,7 @@ from shardwise.frontend.reopening.warning_log import WarningLog
 from shardwise.frontend.save import read_files
 from shardwise.frontend.tasks import POOLING_TASKS, Task, task_of
 from shardwise.host import Host
+from shardwise.logger import warn
 from shardwise.planning.cpu_fallback import on_gpus_or_cpus
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.kernel_fallback import KernelFallback

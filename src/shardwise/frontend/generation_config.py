@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from shardwise.errors import InvalidArgument, check_integer, explained, warn
+from shardwise.errors import InvalidArgument, check_integer, explained
 from shardwise.frontend.sampling_params import SamplingParams
+from shardwise.logger import warn
 from shardwise.protocol.messages import Grammar, SamplingMetadata
 from shardwise.protocol.token_rules import TokenRules
 

@@ -12,7 +12,8 @@ from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.digests import FileState, digests_of, files_behind
 from shardwise.checkpoint.source import ADAPTER_CONFIG, TOKENIZER_PARTS, ModelSource
 from shardwise.config import Options
-from shardwise.errors import ShardwiseError, explained, without_warnings
+from shardwise.errors import ShardwiseError, explained
+from shardwise.logger import without_warnings
 from shardwise.planning.sources import adapted_source, adapter_source, model_source, other_source, unmerged_sources
 
 Identity = dict[str, list[str]]  # the digests of the files of each part: weights, adapter, config and tokenizer

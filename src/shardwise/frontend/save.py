@@ -14,7 +14,8 @@ from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.checkpoint.source import EXACT_CLASS
 from shardwise.checkpoint.wrapped import TowerSource, wrapped_name
 from shardwise.checkpoint.writer import save_folder
-from shardwise.errors import explained, warn
+from shardwise.errors import explained
+from shardwise.logger import warn
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.models.stacks import as_saved

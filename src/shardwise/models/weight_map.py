@@ -6,7 +6,8 @@ from dataclasses import replace
 from shardwise.checkpoint.latent_halves import halved, name_of_whole, planned_whole
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, mtp_tensors, some_of
 from shardwise.checkpoint.wrapped import unwrapped_name
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
+from shardwise.logger import warn
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.models.stacks import Stack

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from shardwise.backends.registry import FALLBACK, platform_of
 from shardwise.config import Options
-from shardwise.errors import warn
+from shardwise.logger import warn
 from shardwise.planning.memory import NotEnoughMemory
 
 Loaded = TypeVar("Loaded")

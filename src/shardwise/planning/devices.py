@@ -13,8 +13,9 @@ from shardwise.config import Options
 from shardwise.distributed.collectives.routes import Route
 from shardwise.distributed.link_speed import Link
 from shardwise.distributed.placement import Placement, place_ranks
-from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.host import Core, Host, Node
+from shardwise.logger import warn
 from shardwise.planning.shares import RankResources, balanced_shares, coarse, resources_of
 
 _ALIKE = 0.85  # a GPU with this much of another's free memory gets an equal share

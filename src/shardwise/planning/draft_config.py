@@ -8,7 +8,8 @@ from typing import Any
 
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.combinations import EAGLE_HEAD, MTP, Limit
-from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.logger import warn
 from shardwise.models.spec import ModelSpec
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig

@@ -9,7 +9,8 @@ from shardwise.backends.cuda.self_check.verdicts import Verdict, Verdicts
 from shardwise.backends.registry import FALLBACK, PLATFORMS
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import KernelsFailed, ShardwiseError, warn
+from shardwise.errors import KernelsFailed, ShardwiseError
+from shardwise.logger import warn
 
 _DECIDING = ("backend", "model_impl", "dtype", "quantize", "kv_dtype", "attention", "draft", "tp", "pp", "timeout")
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from shardwise.config import Options
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument
+from shardwise.logger import warn
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import Layout
 from shardwise.planning.memory import MemoryBudget

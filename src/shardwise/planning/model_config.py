@@ -16,8 +16,9 @@ from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.checkpoint.wrapped import TowerSource, is_of_tower, unwrapped_name, wrapped_name
 from shardwise.combinations import Limit
 from shardwise.config import CacheSplit, Options
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
 from shardwise.host import Host
+from shardwise.logger import warn
 from shardwise.models.adapter_changes import CannotStayApart, unmerged
 from shardwise.models.adapters import adaptable, adapted
 from shardwise.models.shard_plan import plan_decoder

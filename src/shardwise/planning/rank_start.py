@@ -12,8 +12,9 @@ from shardwise.config import Options
 from shardwise.distributed.caller.pool import Pool
 from shardwise.distributed.placement import place_ranks
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import CommunicatorFailed, KernelsFailed, warn
+from shardwise.errors import CommunicatorFailed, KernelsFailed
 from shardwise.host import Host
+from shardwise.logger import warn
 from shardwise.planning.devices import Machine, Topology, choose_route
 from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.sharding.grid import Grid

@@ -9,8 +9,9 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from shardwise.errors import HostLost, warn
+from shardwise.errors import HostLost
 from shardwise.frontend.model_identity import ModelChanged
+from shardwise.logger import warn
 from shardwise.server.api_error import ApiError
 from shardwise.server.eviction import make_room
 from shardwise.server.generator import Generator

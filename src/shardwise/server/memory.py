@@ -10,9 +10,10 @@ from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.config import Options
 from shardwise.distributed.caller.local_pool import Rank
-from shardwise.errors import InvalidArgument, without_warnings
+from shardwise.errors import InvalidArgument
 from shardwise.frontend.model_identity import Snapshot
 from shardwise.host import Host
+from shardwise.logger import without_warnings
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.sources import adapted_source
 from shardwise.server.model_entry import ModelEntry

@@ -19,7 +19,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from shardwise.errors import explained, warn
+from shardwise.errors import explained
+from shardwise.logger import warn
 from shardwise.server.access_log import AccessLog
 from shardwise.server.app import create_app
 from shardwise.server.fleet import Fleet

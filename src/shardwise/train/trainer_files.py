@@ -9,7 +9,8 @@ from pathlib import Path
 from shardwise.checkpoint.manifest import files_in
 from shardwise.checkpoint.source import ADAPTER_CONFIG
 from shardwise.distributed.lockstep import on_first_rank
-from shardwise.errors import explained, warn
+from shardwise.errors import explained
+from shardwise.logger import warn
 
 _WORKSHOP = ".shardwise-saving"  # fixed, so that the next save clears up after a killed one
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from shardwise.autoshard.handle.client import ModuleClient
 from shardwise.autoshard.protocol.settings import SETTINGS
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
-from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.logger import warn
 from shardwise.nn.watch import origin_of
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import join

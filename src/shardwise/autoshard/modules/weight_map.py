@@ -13,7 +13,8 @@ from shardwise.autoshard.modules.matrices import find_matrices
 from shardwise.autoshard.modules.saved_experts import with_stacked_experts
 from shardwise.checkpoint.meta_model import initialize
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
+from shardwise.logger import warn
 from shardwise.models.weight_map import is_idle_bias
 from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import GroupedTensor, QuantizedTensor

@@ -18,8 +18,9 @@ from shardwise.backends.platform import (
     kinds_of,
     listed,
 )
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument
 from shardwise.host import Host
+from shardwise.logger import warn
 from shardwise.quantization.formats.ggml import GGML_KINDS
 from shardwise.sharding.sizes import format_bytes
 

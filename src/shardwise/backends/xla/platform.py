@@ -11,8 +11,9 @@ from shardwise.backends.cuda.discovery import Gpu
 from shardwise.backends.platform import CPU_TOKEN_COST, Finding, FoundDevices, Platform, StepLimits
 from shardwise.backends.xla import discovery
 from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, XlaSettings
-from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.host import Host
+from shardwise.logger import warn
 from shardwise.quantization.formats.ggml import GGML_KINDS
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from shardwise.checkpoint.catalog import list_file
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.scratch import Scratch
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
+from shardwise.logger import warn
 from shardwise.tensors.dtypes import READABLE, STORAGE
 from shardwise.tensors.sources import StoredTensor, same_values
 

@@ -8,7 +8,8 @@ from shardwise.checkpoint.adapters.files import Adapter
 from shardwise.checkpoint.adapters.merged import MeanRows
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
+from shardwise.logger import warn
 from shardwise.tensors.sources import TensorSource
 from shardwise.tensors.views import Joined, Window
 

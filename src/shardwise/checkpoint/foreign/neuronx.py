@@ -9,7 +9,8 @@ from typing import Any
 from shardwise.checkpoint.index_paths import find_listed
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import check_integer, check_number, explained, warn
+from shardwise.errors import check_integer, check_number, explained
+from shardwise.logger import warn
 from shardwise.tensors.dtypes import Array, dtype_name
 from shardwise.tensors.sources import ListedTensor, RandomTensor
 from shardwise.tensors.views import ListedView

@@ -2,7 +2,8 @@
 
 from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.keys import Json
-from shardwise.errors import explained, warn
+from shardwise.errors import explained
+from shardwise.logger import warn
 
 ENDS_OF_TURN = frozenset(
     [

@@ -9,7 +9,8 @@ from shardwise.checkpoint.gguf.changes import Tensors
 from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.keys import ROTARY_TABLES
 from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, Encoded
-from shardwise.errors import explained, warn
+from shardwise.errors import explained
+from shardwise.logger import warn
 from shardwise.quantization.codes import BLOCK, QuantFormat
 from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.tensors.sources import Catalog

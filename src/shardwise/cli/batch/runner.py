@@ -18,8 +18,9 @@ from shardwise.cli.batch.progress import Progress
 from shardwise.cli.batch.resume_index import IndexedLine, ResumeIndex, digest_of
 from shardwise.cli.flags import Keywords
 from shardwise.cli.serve import require_server_extra
-from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.frontend.model_identity import Snapshot, local_files
+from shardwise.logger import warn
 from shardwise.tensors.file_stamps import changed
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from shardwise.cli.finetune.readers.files import read_rows
 from shardwise.cli.finetune.readers.json_file import EXAMPLE
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.status import StatusLine
-from shardwise.errors import InvalidArgument, file_errors, warn
+from shardwise.errors import InvalidArgument, file_errors
+from shardwise.logger import warn
 
 
 def encode_data(source: DataSource, encoder: Encoder, target: Path) -> TokenFile:

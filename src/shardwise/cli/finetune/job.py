@@ -19,7 +19,8 @@ from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.finetune.training_template import TrainingTemplate
 from shardwise.cli.flags import Keywords
 from shardwise.config import Options
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument
+from shardwise.logger import warn
 from shardwise.planning.sources import model_source
 
 

@@ -12,7 +12,8 @@ from shardwise.checkpoint.atomic_folder import clear_up_after_kill, try_lock
 from shardwise.checkpoint.manifest import MANIFEST, write_manifest
 from shardwise.checkpoint.source import ADAPTER_CONFIG
 from shardwise.cli.finetune.record import from_version_1
-from shardwise.errors import InvalidArgument, explained, file_errors, warn
+from shardwise.errors import InvalidArgument, explained, file_errors
+from shardwise.logger import warn
 
 _RECORD = "finetune.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)  # moved in last, so a folder with either is complete

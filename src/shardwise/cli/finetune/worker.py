@@ -14,7 +14,8 @@ from shardwise.cli.finetune.progress import Progress
 from shardwise.cli.finetune.token_loss import TokenLoss
 from shardwise.distributed.lockstep import on_first_rank
 from shardwise.distributed.mesh import Mesh
-from shardwise.errors import ShardwiseError, warn
+from shardwise.errors import ShardwiseError
+from shardwise.logger import warn
 
 
 def train(job: FinetuneJob, mesh: Mesh, **placement: Any) -> None:

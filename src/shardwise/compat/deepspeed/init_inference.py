@@ -21,7 +21,8 @@ from shardwise.compat.deepspeed.settings import InferenceSettings, read_settings
 from shardwise.compat.ignored_options import mention_unused
 from shardwise.distributed.collectives.gloo import distributed
 from shardwise.distributed.lockstep import on_first_rank
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument
+from shardwise.logger import warn
 
 _LOADING_SECONDS = 1800  # by which one rank may be slower than another to read its shards
 

@@ -17,8 +17,9 @@ from shardwise.compat.neuronx.running_model import RunningModel
 from shardwise.compat.neuronx.sample_loop import SampleLoop
 from shardwise.compat.neuronx.slots import Slots
 from shardwise.compat.neuronx.token_choice import TokenChoice
-from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, warn
+from shardwise.errors import InvalidArgument, ShardwiseError, check_integer
 from shardwise.frontend.llm import LLM
+from shardwise.logger import warn
 
 Sizes = int | list[int]
 DEFAULT_TOP_K = 50

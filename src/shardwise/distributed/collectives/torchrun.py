@@ -15,7 +15,8 @@ from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.distributed.collectives.routes import Route
 from shardwise.distributed.collectives.self_test import open_checked
 from shardwise.distributed.collectives.subgroups import Subgroups
-from shardwise.errors import CommunicatorFailed, ShardwiseError, warn
+from shardwise.errors import CommunicatorFailed, ShardwiseError
+from shardwise.logger import warn
 
 
 def open_in_place(way: str, device: str, group: ProcessGroup, subgroups: Subgroups) -> Communicator:

@@ -15,9 +15,10 @@ from shardwise.config import Options
 from shardwise.distributed.caller.pool import POLL_SECONDS
 from shardwise.distributed.host_agent import Agent, AgentClient
 from shardwise.distributed.links import own_address
-from shardwise.errors import HostLost, InvalidArgument, explained, warn
+from shardwise.errors import HostLost, InvalidArgument, explained
 from shardwise.frontend.cluster.hosts import Assignment, Cluster, for_a_host
 from shardwise.host import Host
+from shardwise.logger import warn
 from shardwise.planning.devices import AvailableDevices
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.ranges import Dealer

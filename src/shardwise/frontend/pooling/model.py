@@ -11,13 +11,14 @@ from shardwise.autoshard.handle.handle import client_of
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import Options
 from shardwise.declarations import keywords_of
-from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords, warn
+from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords
 from shardwise.frontend.inputs.prompts import name_of
 from shardwise.frontend.loaded_model import LoadedModel, load_arguments
 from shardwise.frontend.pooling.call_options import CallOptions
 from shardwise.frontend.pooling.inputs import InputReader, Reading, Texts, Tokens
 from shardwise.frontend.pooling.outputs import Score
 from shardwise.frontend.pooling.templates import MessageTemplate
+from shardwise.logger import warn
 from shardwise.planning.sources import adapted_source, model_source, read_tokenizer
 
 if TYPE_CHECKING:

@@ -19,11 +19,12 @@ from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.digests import FileState, files_behind
 from shardwise.checkpoint.disk_cache import open_entry, size_limit, write_entry
 from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import ShardwiseError, warn, without_warnings
+from shardwise.errors import ShardwiseError
 from shardwise.frontend.reopening.files import OpenedFiles
 from shardwise.frontend.reopening.tokenizer import Lazy, LazyTokenizer, TokenizerFacts
 from shardwise.frontend.reopening.warning_log import WarningLog
 from shardwise.frontend.save import ModelFiles
+from shardwise.logger import warn, without_warnings
 from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.sources import other_source

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.errors import explained, warn
+from shardwise.errors import explained
+from shardwise.logger import warn
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.formats.fp8 import E4M3
 from shardwise.quantization.formats.nf4 import NF4

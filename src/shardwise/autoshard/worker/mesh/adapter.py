@@ -6,7 +6,8 @@ import peft
 
 from shardwise.autoshard.skeleton_builder import skeleton_from_config
 from shardwise.checkpoint.adapters.files import Adapter
-from shardwise.errors import explained, warn
+from shardwise.errors import explained
+from shardwise.logger import warn
 from shardwise.nn.adapters.settings import inexact_setting
 from shardwise.planning.model_config import ModelConfig
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.cli.finetune.readers import library
 from shardwise.cli.finetune.readers.row import Row
-from shardwise.errors import warn
+from shardwise.logger import warn
 
 _BATCH = 256  # rows
 

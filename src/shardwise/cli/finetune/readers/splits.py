@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from shardwise.cli.finetune.data_source import DATA_SUFFIXES, DataSource
 from shardwise.cli.finetune.readers import library
-from shardwise.errors import InvalidArgument, explained, warn
+from shardwise.errors import InvalidArgument, explained
+from shardwise.logger import warn
 
 Splits = dict[str, list[str]]  # the addresses of each split's files
 _MOST_NAMED_FILES = 5
