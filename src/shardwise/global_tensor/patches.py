@@ -46,16 +46,17 @@ _replicas: list["AxisGroup"] = []  # those that the last batch was divided among
 @functools.cache
 def watch_functions() -> None:
     """Each of these becomes an operation like any other."""
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    unbound = vars(torch.autograd.Function)["apply"]  # a class method in Python, or in later versions in C++
 
-    @functools.wraps(apply)
+    @functools.wraps(torch.autograd.Function.apply)
     def on_wholes(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        apply = unbound.__get__(None, kind)
         if _has_parts(args) and not kind.__module__.startswith(("torch.", "shardwise.")):
             if not kwargs and (rule := log_probs.RULES.get(f"{kind.__module__}.{kind.__name__}")):
                 with contextlib.suppress(NoRule):
                     return rule(kind, args)
-            return dispatch(functools.partial(apply, kind), args, kwargs, f"{kind.__name__}.apply")
-        return apply(kind, *args, **kwargs)
+            return dispatch(apply, args, kwargs, f"{kind.__name__}.apply")
+        return apply(*args, **kwargs)
 
     torch.autograd.Function.apply = classmethod(on_wholes)  # type: ignore[assignment]
     _device_constructors()  # it keeps torch's own, which `with torch.device` looks for
