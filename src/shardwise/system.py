@@ -48,6 +48,12 @@ def return_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
+def trim_heap() -> None:
+    """Gives back the holes in glibc's heaps. Threads have heaps of their own, so another could not fill them."""
+    if use_linux_calls() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def map_file(descriptor: int) -> mmap.mmap:
     """All of it, read in now. Its pages are shared until they are written to, and no write reaches the file."""
     memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)

@@ -1,9 +1,12 @@
 """One server with several models."""
 
+import asyncio
+import gc
 import json
 import os
 import signal
 import subprocess
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -12,6 +15,7 @@ import pytest
 from transformers import BertConfig, BertModel
 
 from shardwise.server.eviction import choose_victims
+from shardwise.server.fleet import Fleet
 from shardwise.server.memory import Claim, set_budgets
 from shardwise.server.model_entry import ModelEntry
 from shardwise.server.service import THREADS
@@ -162,3 +166,22 @@ def test_a_kv_cache_leaves_room_for_the_models_that_fit_beside_it(limit, budgets
         claim.expected = gigabytes * 10**9
     set_budgets(claims, limit * 10**9)
     assert [each.budget and each.budget / 1e9 for each in claims] == budgets
+
+
+def test_a_restart_frees_the_failed_model_though_it_was_frozen(text_folder):
+    async def survives_a_restart():
+        fleet, is_ready = Fleet([ModelEntry("m", str(text_folder), {"tp": 1})]), asyncio.Event()
+        running, [service] = asyncio.create_task(fleet.run(is_ready.set)), fleet.services
+        try:
+            await is_ready.wait()
+            gc.freeze()  # as the server does
+            tokenizer = weakref.ref(service.model._engine.prompts.tokenizer)
+            os.kill(service.model.ranks[0].pid, signal.SIGKILL)
+            while not service.restarts:
+                await asyncio.sleep(0.05)
+            return tokenizer() is not None
+        finally:
+            running.cancel()
+            fleet.close()
+
+    assert not asyncio.run(asyncio.wait_for(survives_a_restart(), 300))

@@ -1,12 +1,12 @@
 """Making room for a model under the memory limit."""
 
 import asyncio
-import gc
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from shardwise.server.api_error import ApiError
+from shardwise.server.memory import free_closed_models
 from shardwise.server.service import Service
 
 _WAIT_SECONDS = 120  # for the requests of a model that must leave
@@ -60,5 +60,5 @@ async def _evict(service: Service) -> None:
     service.evictions += 1
     await asyncio.to_thread(close)
     del close
-    await asyncio.to_thread(gc.collect)  # its tokenizer is large, and lies in reference cycles
+    await asyncio.to_thread(free_closed_models)
     _log.info("Evicted %s.", service.name)

@@ -15,7 +15,7 @@ from shardwise.logger import warn
 from shardwise.server.api_error import ApiError
 from shardwise.server.eviction import make_room
 from shardwise.server.generator import Generator
-from shardwise.server.memory import Claim, set_budgets
+from shardwise.server.memory import Claim, free_closed_models, set_budgets
 from shardwise.server.model_entry import ModelEntry
 from shardwise.server.model_kinds import kind_of
 from shardwise.server.service import POLL_SECONDS, Service
@@ -113,6 +113,8 @@ class Fleet:
             if service.model or (self._limit and not service.waiting) or not await self._make_room(service):
                 return
             _log.info("Loading %s.", service.name)
+            if service.loads > service.evictions:  # its ranks have failed
+                await asyncio.to_thread(free_closed_models)
             started, model = time.monotonic(), await self._in_thread(service.open_model)
             seconds, size = time.monotonic() - started, ""
             if claim := service.claim:

@@ -1,6 +1,7 @@
 """Dividing the memory among several models. Left alone, each would size its KV cache to all that is free."""
 
 import contextlib
+import gc
 import mmap
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.sources import adapted_source
 from shardwise.server.model_entry import ModelEntry
 from shardwise.sharding.sizes import format_bytes
+from shardwise.system import trim_heap
 
 _LEAST_ROOM = 512_000_000  # beside a model's weights, for its processes, activations and a useful KV cache
 
@@ -84,6 +86,14 @@ def _budget(claim: Claim, others: Sequence[Claim], total: int) -> int:
             return claim.expected + share
         beside.pop()
     return total
+
+
+def free_closed_models() -> None:
+    """A tokenizer can take hundreds of MB. It lies in reference cycles, among the objects that the server froze."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    trim_heap()
 
 
 def resident_bytes(rank: Rank) -> int | None:
