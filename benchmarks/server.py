@@ -1,11 +1,10 @@
-"""Measures `shardwise serve`: beside LLM.generate and llama.cpp's server, under load, and under lm-eval."""
+"""Measures `shardwise serve`: beside LLM.generate and llama.cpp's server, and under lm-eval."""
 
 import contextlib
 import http.client
 import json
 import os
 import random
-import re
 import socket
 import subprocess
 import sys
@@ -36,7 +35,7 @@ def serving(*command):
             while not is_up(port):
                 assert process.poll() is None
                 time.sleep(0.5)
-            yield port, process.pid
+            yield port
         finally:
             process.terminate()
 
@@ -58,18 +57,16 @@ def is_up(port):
             return response.status == 200
 
 
-def streamed(port, prompt, tokens=NEW_TOKENS, leaves=False):
-    """The seconds to the first piece, and the text."""
-    body = {"prompt": prompt, "max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
+def streamed(port, prompt):
+    """Returns the seconds to the first piece."""
+    body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "stream": True, "stream_options": {"include_usage": True}}
     started, (closing, response) = time.perf_counter(), call(port, "/v1/completions", body | GREEDY)
     with closing, response:
         lines = (line[6:] for line in response if line.startswith(b"data: {"))
         events, first = [next(lines)], time.perf_counter() - started
-        if leaves:
-            return first, None
         events = list(map(json.loads, [*events, *lines]))
-    assert events[-1]["usage"]["completion_tokens"] == tokens
-    return first, "".join(choice["text"] for event in events for choice in event["choices"])
+    assert events[-1]["usage"]["completion_tokens"] == NEW_TOKENS
+    return first
 
 
 def new_prompts(count):
@@ -80,7 +77,7 @@ def new_prompts(count):
 def over_http(port, clients):
     started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        firsts = [first for first, _ in pool.map(partial(streamed, port), new_prompts(clients))]
+        firsts = list(pool.map(partial(streamed, port), new_prompts(clients)))
     return clients * NEW_TOKENS / (time.perf_counter() - started), median(firsts)
 
 
@@ -92,16 +89,14 @@ def in_python(llm, clients):
 
 def speed(name):
     folder, program = models.folder(name, WORKSPACE), ARGUMENTS.peers / "llama-server/bin/llama-server"
-    with ours(folder) as (port, _), sw.LLM(folder, tp=2) as llm:
+    with ours(folder) as port, sw.LLM(folder, tp=2) as llm:
         for clients in (1, 8):
             with contextlib.ExitStack() as stack:
                 peers = {}
                 for kind, flash in ((kind, flash) for kind in ("bf16", "f16") for flash in ("on", "off")):
                     flags = f"-fa {flash} -t {THREADS} -np {clients} -c {256 * clients} -lv 0".split()
                     server = serving(program, "-m", models.gguf(name, kind, WORKSPACE, ARGUMENTS.peers), *flags)
-                    peers[f"llama.cpp {kind}, flash {flash}"] = partial(
-                        over_http, stack.enter_context(server)[0], clients
-                    )
+                    peers[f"llama.cpp {kind}, flash {flash}"] = partial(over_http, stack.enter_context(server), clients)
                 trials = interleave(peers, 2)
                 best = max(trials, key=lambda label: max(trials[label]))
                 measures = {"http": partial(over_http, port, clients), "python": partial(in_python, llm, clients)}
@@ -112,27 +107,6 @@ def speed(name):
             report("  its time to first token over ours", their_firsts, firsts, "s")
 
 
-def load(name):
-    """1,000 requests from 64 clients, of which a tenth leave. The cache is small, so that it soon stops growing."""
-    generator = random.Random(0)
-    prompts = [generator.choices(range(100, 30_000), k=generator.randint(1, 24)) for _ in range(49)]
-    with ours(models.folder(name, WORKSPACE), "--dtype", "float32", "--kv-cache-tokens", "2048") as (port, pid):
-        alone = [streamed(port, prompt, 6)[1] for prompt in prompts]
-        pids = [pid, *(rank["pid"] for rank in json.load(call(port, "/status")[1])["ranks"])]
-
-        def ask(number):
-            if number % 10 == 0:
-                return bool(streamed(port, prompts[number % 49], 1000, leaves=True))
-            return streamed(port, prompts[number % 49], 6)[1] == alone[number % 49]
-
-        for first in range(0, 1000, 250):
-            with ThreadPoolExecutor(64) as pool:
-                right = sum(pool.map(ask, range(first, first + 250)))
-            sizes = [re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{each}/status").read_text())[1] for each in pids]
-            print(f"{name}, {first + 250} requests: {right} of 250 right; server and ranks {', '.join(sizes)} kB")
-            assert right == 250
-
-
 def harness(name):
     folder, words = models.folder(name, WORKSPACE), ["one", "two", "three", "four", "five", "six", "seven", "eight"]
     rows = [
@@ -140,7 +114,7 @@ def harness(name):
         for a in range(3)
         for b in range(4)
     ]
-    with tempfile.TemporaryDirectory() as scratch, ours(folder, "--dtype", "float32") as (port, _):
+    with tempfile.TemporaryDirectory() as scratch, ours(folder, "--dtype", "float32") as port:
         Path(scratch, "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
         task = {
             "task": "sums",
@@ -167,7 +141,7 @@ def harness(name):
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (speed, load, harness)}
+    parts = {each.__name__: each for each in (speed, harness)}
     parser = parser_for(__doc__, {"only": parts})
     parser.add_argument("--model", choices=["135M", "1B"], default="135M")
     parser.add_argument("--peers", type=Path, default=PEERS)

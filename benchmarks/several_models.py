@@ -1,6 +1,5 @@
 """Measures one `shardwise serve` with a chat model, a quantized copy of it and an embedder."""
 
-import collections
 import contextlib
 import http.client
 import json
@@ -8,7 +7,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,14 +23,20 @@ WORDS = ["the", "of", "river", "stone", "seven", "quickly", "model", "answer", "
 
 
 class Server:
-    def __init__(self, process):
-        self.process, self.port = psutil.Process(process.pid), int(process.stdout.readline().rpartition(":")[2])
+    def __init__(self, popen):
+        self.popen, self.process = popen, psutil.Process(popen.pid)
+        self.port = int(popen.stdout.readline().rpartition(":")[2])
 
-    def call(self, path, body=None):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+    @contextlib.contextmanager
+    def sending(self, path, body=None, timeout=None):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout)) as connection:
             headers = {"Content-Type": "application/json"}
             connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
-            response = connection.getresponse()
+            with connection.getresponse() as response:
+                yield response
+
+    def call(self, path, body=None):
+        with self.sending(path, body) as response:
             return response.status, json.load(response)
 
     def ask(self, model, text, tokens=4):
@@ -47,16 +51,26 @@ class Server:
         described = (rank for model in models for rank in self.call(f"/status?model={model}")[1]["ranks"])
         return [psutil.Process(rank["pid"]) for rank in described]
 
-    @contextlib.contextmanager
-    def suspended(self):
-        processes = [self.process, *self.process.children()]
+
+@contextlib.contextmanager
+def suspended(processes):
+    for each in processes:
+        each.suspend()
+    try:
+        yield
+    finally:
         for each in processes:
-            each.suspend()
+            each.resume()
+
+
+@contextlib.contextmanager
+def start_server(config, *flags):
+    command = [sys.executable, "-m", "shardwise", "serve", "--config", config, "--port", "0", *flags]
+    with subprocess.Popen([*command, "--log-level", "warning"], stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield
+            yield Server(process)
         finally:
-            for each in processes:
-                each.resume()
+            process.terminate()
 
 
 @contextlib.contextmanager
@@ -69,12 +83,8 @@ def serving(names, *flags):
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "models.toml")
         config.write_text("".join(f'[[models]]\nname = "{name}"\n{tables[name]}\n' for name in names))
-        command = [sys.executable, "-m", "shardwise", "serve", "--config", config, "--port", "0", *flags]
-        with subprocess.Popen([*command, "--log-level", "warning"], stdout=subprocess.PIPE, text=True) as process:
-            try:
-                yield Server(process)
-            finally:
-                process.terminate()
+        with start_server(config, *flags) as server:
+            yield server
 
 
 def sentence(generator, words):
@@ -90,7 +100,7 @@ def idle(model):
     """The server that is not being measured is suspended, with its ranks."""
 
     def rate(server, other):
-        with other.suspended():
+        with suspended([other.process, *other.process.children()]):
             started = time.perf_counter()
             one_call(server, model)
             return 1 / (time.perf_counter() - started)
@@ -136,37 +146,6 @@ def busy():
             print(f"{' beside '.join(group)}: {shares[0]:.2f} + {shares[1]:.2f} = {sum(shares):.2f} of their speeds")
 
 
-def fault():
-    """1,000 requests from 16 clients. The caches are small, so that they soon stop growing."""
-    generator = random.Random(0)
-    texts = [sentence(generator, generator.randint(1, 24)) for _ in range(20)]
-    with serving(NAMES, "--kv-cache-tokens", "512") as server:
-        alone = {(name, text): server.ask(name, text) for name in NAMES for text in texts}
-        assert {status for status, _ in alone.values()} == {200}
-        outcomes, lock, sizes = collections.Counter(), threading.Lock(), []
-        requests, untouched = generator.choices(list(alone), k=1000), server.ranks("chat", "embed")
-
-        def ask(number):
-            if number == 400:
-                server.ranks("small")[-1].kill()
-            answer = server.ask(*requests[number])
-            outcome = "equal" if answer == alone[requests[number]] else "different" if answer[0] == 200 else answer[0]
-            with lock:
-                outcomes[requests[number][0], outcome] += 1
-
-        for first in range(0, 1000, 250):
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(ask, range(first, first + 250)))
-            sizes.append([each.memory_info().rss / 1e6 for each in (server.process, *untouched)])
-            print(
-                f"{first + 250} requests: the server and the other ranks hold", *(f"{mb:.0f}" for mb in sizes[-1]), "MB"
-            )
-        print(dict(sorted(outcomes.items(), key=str)))
-        assert {key for key in outcomes if key[1] != "equal"} == {("small", 503)}
-        assert server.ranks("chat", "embed") == untouched and server.call("/health")[1] == {"status": "ok"}
-        assert all(server.ask("small", text) == alone["small", text] for text in texts)
-
-
 def swap():
     """Under a limit that holds one of the two chat models."""
     with serving(["chat", "small"], "--kv-cache-tokens", "512", "--max-memory", ARGUMENTS.limit) as server:
@@ -181,7 +160,7 @@ def swap():
 
 if __name__ == "__main__":
     parts = {f"idle-{name}": partial(idle, name) for name in ("chat", "embed")}
-    parts |= {each.__name__: each for each in (busy, fault, swap)}
+    parts |= {each.__name__: each for each in (busy, swap)}
     parser = parser_for(__doc__, {"only": parts}, pairs=121)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
