@@ -11,8 +11,9 @@ import pytest
 from shardwise import native
 from shardwise.backends.sampling import Penalties
 from shardwise.distributed.collectives.subgroups import Single
-from shardwise.engine.sampling.sampler import Row, Sampler, SamplingState
+from shardwise.engine.sampling.sampler import Row, Sampler
 from shardwise.engine.sampling.scanning_sampler import ScanningSampler
+from shardwise.engine.sampling.state import SamplingState
 from shardwise.protocol.logit_bias import LogitBias
 from shardwise.protocol.messages import Request, SamplingMetadata
 

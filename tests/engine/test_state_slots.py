@@ -7,8 +7,8 @@ import pytest
 
 from shardwise.backends.cache_spec import CacheGroups, Reach
 from shardwise.backends.interface import NO_STATE, Capacity
-from shardwise.engine.executor import chunks_to_run
 from shardwise.engine.scheduler import Scheduler
+from shardwise.engine.speculative.checks import checks_of, chunks_to_run
 from shardwise.errors import ShardwiseError
 from shardwise.protocol.draft_tree import SpeculativeConfig, chain_length, read_shape
 from shardwise.protocol.messages import Request, SamplingMetadata, Update
@@ -100,7 +100,7 @@ class PretendRanks:
         assert not {each.id for results in self.in_flight for each in results} & {*step.closed} or not step.is_ahead
         self.tokens |= {request.id: list(request.prompt) for request in step.opened}
         drafts = {key: self.filled(draft, self.tokens[key]) for key, draft in step.drafts.items()}
-        chunks = chunks_to_run(step, drafts, None)
+        chunks = chunks_to_run(step.chunks, checks_of(drafts), None)
         for source, target in (pair for chunk in chunks for pair in chunk.copies):
             self.pages |= {(target, place): self.pages.get((source, place)) for place in range(size)}
         for chunk in chunks:

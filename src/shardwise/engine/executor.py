@@ -5,21 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.backends.interface import Chunk, Segment
+from shardwise.backends.interface import Chunk
 from shardwise.backends.model_runner import Logits
 from shardwise.backends.sampling import Samples
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
 from shardwise.engine.sampled_model import Computed, Output, SampledModel
-from shardwise.engine.sampling.sampler import Choice, SamplingState
+from shardwise.engine.sampling.sampler import Choice
+from shardwise.engine.sampling.state import SamplingState, SamplingStates
 from shardwise.engine.scheduler import Scheduler
-from shardwise.engine.speculative.checks import Check, checks_of
+from shardwise.engine.speculative.checks import Check, checks_of, chunks_to_run
 from shardwise.engine.speculative.drafters import Drafter
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.protocol.draft_tree import Draft, chain_length
-from shardwise.protocol.grammar_compiler import Grammars
-from shardwise.protocol.messages import SamplerOrder, Step, Tokenless, Update, Vocabulary
-from shardwise.sharding.ranges import consecutive
+from shardwise.protocol.messages import SamplerOrder, Step, Update
 from shardwise.tensors.dtypes import Array
 
 _NOT_FINITE = (
@@ -49,18 +48,10 @@ class Executor(Loop):
         super().__init__(group, answer, has_followers)
         self._model, self._drafter = model, drafter
         self._unread: _Started | None = None  # a follower's last step
-        self._states: dict[int, SamplingState] = {}
-        self._grammars: Grammars | None = None
+        self._states = SamplingStates(model.vocab_range, [each.rule_out for each in (model, drafter) if each])
 
     def learn(self, order: SamplerOrder) -> None:
-        if isinstance(order, Vocabulary):
-            self._grammars = Grammars(order)
-        elif isinstance(order, Tokenless):
-            self._model.rule_out(order.ids)
-            if self._drafter:
-                self._drafter.rule_out(order.ids)
-        elif self._grammars:
-            self._grammars.compile_ahead(order.text)
+        self._states.learn(order)
 
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
         self._publish(step)
@@ -111,11 +102,10 @@ class Executor(Loop):
         return step
 
     def _open(self, step: Step) -> None:
+        self._states.begin(step)
         for request_id in step.closed:
-            del self._states[request_id]
             self._model.runner.close_request(request_id)
         for request in step.opened:
-            self._states[request.id] = SamplingState(request, self._model.vocab_range, self._grammars)
             self._model.runner.open_request(request.id, request.prompt, request.inputs)
         if self._drafter:
             self._drafter.begin(step)
@@ -145,7 +135,7 @@ class Executor(Loop):
             outputs += self._outputs([chunk])
             if check := checks.get(chunk.request):
                 outputs += _outputs_for(self._states[chunk.request], check.draft)
-        chunks = chunks_to_run(step, {key: check.draft for key, check in checks.items()}, rows)
+        chunks = chunks_to_run(step.chunks, checks, rows)
         computed = self._model.compute(chunks, outputs, "states" in self._wanted(step), shares)
         updates = self._updates(chunks, outputs, computed, checks, earlier_states)
         if self._drafter and computed.shared is not None:
@@ -180,29 +170,6 @@ class Executor(Loop):
             for update in updates:
                 update.error = errors.get(update.id, update.error)
         return updates
-
-
-def chunks_to_run(step: Step, drafts: Mapping[int, Draft], rows: Array | None) -> list[Chunk]:
-    """With their draft tokens, and with the rows that the stage before has given for all of those tokens."""
-    chunks = [_extended(each, drafts[each.request]) if each.request in drafts else each for each in step.chunks]
-    if rows is None:
-        return chunks
-    return [chunk._replace(vectors=own) for chunk, own in zip(chunks, _by_chunk(rows, chunks), strict=True)]
-
-
-def _by_chunk(rows: Array, chunks: Sequence[Chunk]) -> list[Array]:
-    return [rows[run.start : run.stop] for run in consecutive(len(chunk.tokens) for chunk in chunks)]
-
-
-def _extended(chunk: Chunk, draft: Draft) -> Chunk:
-    parents = () if chain_length(draft) == len(draft) else tuple(node.parent for node in draft)
-    tokens = [*chunk.tokens, *(node.token or 0 for node in draft)]
-    vectors = None if chunk.vectors is None else np.pad(chunk.vectors, ((0, len(draft)), (0, 0)))
-    chunk = chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents, vectors=vectors)
-    if not chunk.segments:
-        return chunk
-    slots = [*(node.slot for node in draft), chunk.segments[-1].target]  # the last is that of the parent -1
-    return chunk._replace(segments=(*chunk.segments, *(Segment(1, slots[node.parent], node.slot) for node in draft)))
 
 
 def _outputs_for(state: SamplingState, draft: Draft) -> list[Output]:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, NoReturn
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.collectives.ring import Ring
-from shardwise.engine.executor import Executor, chunks_to_run
+from shardwise.engine.executor import Executor
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
 from shardwise.engine.scheduler import Scheduler
-from shardwise.engine.speculative.checks import checks_of
+from shardwise.engine.speculative.checks import checks_of, chunks_to_run
+from shardwise.engine.speculative.drafters import Drafter
 from shardwise.engine.speculative.first_stage import FirstStageDrafter
 from shardwise.protocol.messages import Query, SamplerOrder, Step, Update
 from shardwise.sharding.grid import Grid
@@ -43,7 +44,7 @@ class Stage(Loop):
         answer: Callable[[Any], object],
         ring: Ring | None,
         grid: Grid,
-        drafter: FirstStageDrafter | None,
+        drafter: Drafter | None,
         feature_width: int,
     ) -> None:
         """The last stage has an executor, which samples. Only a stage's first rank has the ring.
@@ -54,8 +55,7 @@ class Stage(Loop):
         self._work, self._ring, self._stages = work, ring, grid.pp
         self._feature_width = feature_width
         # On the first stage:
-        self._drafter = drafter
-        self._drafted: deque[Step] = deque()  # those in flight, for the drafter
+        self._drafter = FirstStageDrafter(drafter) if drafter else None
         self._in_flight = 0
         self._returned: deque[Outcome] = deque()  # results that came while a query went round
         self._capturing: set[int] = set()
@@ -71,7 +71,7 @@ class Stage(Loop):
         if isinstance(self._work, Executor):
             self._work.learn(order)
         if self._drafter:
-            self._drafter.learn(order)
+            self._drafter.states.learn(order)
 
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
         assert self._ring
@@ -89,7 +89,7 @@ class Stage(Loop):
     def _follow(self, order: Handover | Outcome, /) -> Handover | Outcome:
         if isinstance(order, Outcome):
             assert self._drafter
-            self._drafter.end(self._drafted.popleft(), *order)
+            self._drafter.end(*order)
             return order
         if not isinstance(self._work, Executor):
             return self._computed(order)
@@ -98,14 +98,8 @@ class Stage(Loop):
 
     def _computed(self, order: Handover) -> Handover:
         assert not isinstance(self._work, Executor)
-        step, features = order.step, None
-        if self._drafter:
-            step = self._drafter.begin(step)
-            # The scheduler goes on changing its tables.
-            chunks = [each._replace(tables=list(map(list, each.tables))) for each in step.chunks]
-            self._drafted.append(step._replace(chunks=chunks))
-        drafts = {key: check.draft for key, check in checks_of(step.drafts).items()}
-        result = self._work.run(chunks_to_run(step, drafts, order.rows), order.captures)
+        step, features = self._drafter.begin(order.step) if self._drafter else order.step, None
+        result = self._work.run(chunks_to_run(step.chunks, checks_of(step.drafts), order.rows), order.captures)
         assert isinstance(result, Logits)
         *states, rows = result.states
         if width := self._feature_width:

@@ -8,8 +8,9 @@ from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.sampling import Samples
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.engine.sampling.device_inputs import Picker, logprobs_of
-from shardwise.engine.sampling.sampler import Choice, Row, Sampler, SamplingState
+from shardwise.engine.sampling.sampler import Choice, Row, Sampler
 from shardwise.engine.sampling.scanning_sampler import ScanningSampler
+from shardwise.engine.sampling.state import SamplingState
 from shardwise.protocol.messages import Logprobs
 from shardwise.tensors.dtypes import Array
 

@@ -160,7 +160,10 @@ class Scheduler:
                 chunk = self._chunk_ahead(sequence, rows[sequence])
             else:
                 chunk = self._cut_chunk(sequence, min(tokens, group.prompt_tokens) if is_prompt else 1, outputs)
-            step.chunks.append(chunk)
+            sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
+            if images := sequence.request.images:
+                chunk = images.put_into(chunk)
+            step.chunks.append(chunk._replace(segments=self._states.segments(sequence)) if self._states else chunk)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
             group.charge(len(chunk.tokens) * is_prompt)
         self._awaits_caller = bool(self._holding) and not (self._running or self._unscheduled)
@@ -349,16 +352,11 @@ class Scheduler:
         if vectors is not None or sequence.copies:
             chunk, sequence.copies = chunk._replace(vectors=vectors, copies=sequence.copies), ()
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
-        sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
         self.cache.remember(sequence)  # later chunks of this step may share them: a layer stores before it attends
-        return self._with_segments(sequence.with_images(chunk), sequence)
+        return chunk
 
     def _chunk_ahead(self, sequence: Sequence, row: int) -> Chunk:
         start, end = sequence.cached, self.cache.grow(sequence, sequence.cached + 1)
         chunk = Chunk([-1 - row], start, sequence.tables, 1, end, sequence.request.id, adapter=sequence.adapter)
         sequence.cached = sequence.next_output = end
-        sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
-        return self._with_segments(sequence.with_images(chunk), sequence)
-
-    def _with_segments(self, chunk: Chunk, sequence: Sequence) -> Chunk:
-        return chunk._replace(segments=self._states.segments(sequence)) if self._states else chunk
+        return chunk

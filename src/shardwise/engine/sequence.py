@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwise.backends.interface import FREED, Chunk
+from shardwise.backends.interface import FREED
 from shardwise.engine.kv_cache.block_pool import EMPTY_PREFIX, Prefix
 from shardwise.protocol.messages import FinishReason, Request, Update
 from shardwise.tensors.dtypes import Array
@@ -101,9 +101,6 @@ class Sequence:
                 return min(self.next_output + outputs, run.start)
             self.next_output = max(self.next_output, run.stop - 1)
         return self.next_output + outputs
-
-    def with_images(self, chunk: Chunk) -> Chunk:
-        return self.request.images.put_into(chunk) if self.request.images else chunk
 
     def vectors(self, start: int, end: int) -> Array | None:
         embedded = self.request.embedded

@@ -21,7 +21,6 @@ from shardwise.engine.pipeline import Stage
 from shardwise.engine.sampled_model import SampledModel
 from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.speculative.drafters import Drafter, EagleDrafter, ModelDrafter
-from shardwise.engine.speculative.first_stage import FirstStageDrafter
 from shardwise.models.cache_transfer import Piece, Transfer, joined
 from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.protocol.job import DecoderJob
@@ -69,13 +68,10 @@ class EngineRank:
     ) -> NoReturn:
         process, setup, group, (model, drafter, answer, held, width) = self._process, self.setup, self.group, loaded
         work = Executor(model, group, answer, drafter, setup.grid.tp > 1) if isinstance(model, SampledModel) else model
-        loop = (
-            work
-            if isinstance(work, Executor) and setup.grid.pp == 1
-            else Stage(
-                work, group, answer, self._ring, setup.grid, FirstStageDrafter(drafter) if drafter else None, width
-            )
-        )
+        if isinstance(work, Executor) and setup.grid.pp == 1:
+            loop: Executor | Stage = work
+        else:
+            loop = Stage(work, group, answer, self._ring, setup.grid, drafter, width)
         # A step makes thousands of short-lived objects, and a full collection would walk all that torch has imported.
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)

@@ -10,7 +10,8 @@ import torch
 from shardwise.backends.reference.sampler import TorchSampler
 from shardwise.distributed.collectives.subgroups import Single
 from shardwise.engine.sampling.device_inputs import Picker
-from shardwise.engine.sampling.sampler import Row, Sampler, SamplingState
+from shardwise.engine.sampling.sampler import Row, Sampler
+from shardwise.engine.sampling.state import SamplingState
 from shardwise.protocol.logit_bias import LogitBias
 from shardwise.protocol.messages import Request, SamplingMetadata
 from support.cuda import DEVICE

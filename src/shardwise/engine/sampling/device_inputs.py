@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.backends.sampling import OnDeviceSampler, Pick, Samples
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.engine.sampling.noise import key_of
-from shardwise.engine.sampling.sampler import SamplingState
+from shardwise.engine.sampling.state import SamplingState
 from shardwise.protocol import logprobs
 from shardwise.protocol.logprobs import Summary
 from shardwise.protocol.messages import Logprobs, SamplingMetadata

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Segment
 from shardwise.engine.sampled_model import Output, SampledModel
-from shardwise.engine.sampling.sampler import SamplingState
+from shardwise.engine.sampling.state import SamplingState
 from shardwise.engine.speculative.checks import accepted_rows, checks_of
 from shardwise.engine.speculative.draft_states import DraftStates
 from shardwise.protocol.draft_tree import Draft, chain_length, depths_of, subtree
