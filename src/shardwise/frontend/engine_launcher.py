@@ -183,7 +183,7 @@ def _load_decoder(
     available = model_config.available
     cache, grid = layout.fit_cache(model_config.free_memory), layout.grid
     client = ranks.client or ranks.start("generation", layout.devices)
-    shares_routes = not available.rounds_alike(layout.backend, grid.tp)
+    shares_routes = not available.rounds_alike(layout.platform.name, grid.tp)
     of_stages = [replace(layout.job(cache.capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
     jobs = [job for job in of_stages for _ in range(grid.tp)] * grid.dp
     jobs = jobs[: client.grid.ranks]  # one process may drive all the devices
@@ -195,7 +195,7 @@ def _load_decoder(
     info = ModelInfo(
         layout.devices,
         layout.dtype,
-        layout.backend,
+        layout.platform.name,
         spec.vocabulary,
         states,
         layout.parameters,

@@ -9,8 +9,7 @@ from typing import Any
 from shardwise.backends.cache_spec import CacheGroups, group_layers
 from shardwise.backends.cpu.weight_layout import padded
 from shardwise.backends.interface import Capacity
-from shardwise.backends.platform import TORCH_PROCESS_BYTES, StepLimits
-from shardwise.backends.registry import choose_platform
+from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.combinations import Limit
 from shardwise.config import Options
@@ -90,40 +89,19 @@ class Layout(MemoryBudget):
         is_draft: bool = False,
     ) -> None:
         """The cache is split by position only if `options` says so in as many words."""
-        spec, dtype, self.weights = model.spec, model.dtype, model
-        self.platform = platform = choose_platform(options.backend, devices)
-        super().__init__(dtype, devices, options, spec.context, spec.context_limit, machines, platform)
-        if not platform.mixes_adapters:
+        self.weights, self.spec = model, (spec := model.spec)
+        super().__init__(model.dtype, devices, options, spec.context, spec.context_limit, machines, spec.two_way_tokens)
+        if not (platform := self.platform).mixes_adapters:
             options.check_against(Limit.MERGING_BACKEND, backend=platform.name)
-        self.spec, self.backend = spec, platform.name
         self.quant_formats = formats_of(spec, model.tensors or {}, model.quantize) | dict(model.expected_formats)
         platform.check_formats(each.kind for each in self.quant_formats.values())
-        self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
-        self.grid = grid = options.grid_of(len(devices))
-        self.spread = grid.tp if options.cache_split == "positions" else 1
+        self.spread = self.grid.tp if options.cache_split == "positions" else 1
         self.sizing = Sizing(spec.hidden, self.kv_dtype, self.spread, platform.runs_experts_at_once)
-        # Shorter steps, so that even one prompt keeps several stages busy.
-        tokens, outputs = self.step
-        tokens = min(tokens, max(tokens // grid.pp, outputs))
-        self._uncut_tokens = spec.two_way_tokens  # such an image cannot be cut
-        self.step = StepLimits(max(tokens, self._uncut_tokens + outputs), outputs)
-        self.shares = options.shares_of(grid.tp * grid.pp)
         self.draft: Layout | None = Layout(draft, *options.for_draft(devices), is_draft=True) if draft else None
         self.plan, self.stages = self._plans(options)
-        if not draft and not is_draft:  # a draft reads the whole text, under the model's block numbers
-            self.cache_groups = self._cache_groups()
-        self.has_states = bool(spec.state_shapes or (draft and draft.spec.state_shapes))
-        if not self.has_states and not is_draft:
-            options.check_against(Limit.NO_RECURRENT_LAYERS)
         if model.tower and not machines:
             self.reserved = TORCH_PROCESS_BYTES + 2 * model.tower.weight_bytes  # as much again to work in
-        self._count_footprints()
-
-    @property
-    def parameters(self) -> int:
-        """That the ranks read in all."""
-        own = self.grid.dp * sum(plan.parameters_held(rank) for plan in self.stages for rank in range(plan.ranks))
-        return own + (self.draft.parameters if self.draft else 0)
+        self._complete(bool(spec.state_shapes), is_draft)
 
     def job(self, capacity: Capacity, plan: DecoderPlan | None = None) -> DecoderJob:
         """For one of the stages, or by default for the whole model."""
@@ -211,12 +189,13 @@ class Layout(MemoryBudget):
             count * shares.get(name, 1) * self.bytes_of(name, plan.tensors[name].shape) for name, count in counts
         )
 
-    def replica_footprints(self) -> list[Footprint]:
+    def _own_parameters(self) -> int:
+        return sum(plan.parameters_held(rank) for plan in self.stages for rank in range(plan.ranks))
+
+    def _own_footprints(self) -> list[Footprint]:
         if self.platform.pads_shards:
-            own = [self._padded_footprint()] * self.grid.tp
-        else:
-            own = [each for plan in self.stages for each in self._footprints(plan)]
-        return self._with_draft(own)
+            return [self._padded_footprint()] * self.grid.tp
+        return [each for plan in self.stages for each in self._footprints(plan)]
 
     def _padded_footprint(self) -> Footprint:
         """Of a rank that holds as much of each tensor and each cache as any other."""

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
@@ -9,8 +10,9 @@ from typing import Any, Self
 
 from shardwise.backends.cache_spec import CacheGroups, blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
-from shardwise.backends.platform import FreeMemory, Platform, StepLimits
-from shardwise.backends.registry import FALLBACK
+from shardwise.backends.platform import FreeMemory, StepLimits
+from shardwise.backends.registry import FALLBACK, choose_platform
+from shardwise.combinations import Limit
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.planning.devices import AvailableDevices, Machine, memories_of
@@ -20,9 +22,8 @@ _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fi
 _WORTH_HALVING = 1.25  # times the context, for steps of half the size
 _LEAST_SLOTS = 2  # a sequence's, and the snapshot that it starts from
 _FEW_SLOTS = 32  # which are worth more than the end of a long context
-_STATE_BYTES = (
-    4 << 30
-)  # the default for a replica's slots, if that is between one and eight for each sequence of a step
+# The default for a replica's slots, if that is between one and eight for each sequence of a step.
+_STATE_BYTES = 4 << 30
 
 
 class NotEnoughMemory(ShardwiseError):
@@ -49,8 +50,8 @@ class CacheSize:
     capacity: Capacity
 
 
-class MemoryBudget:
-    """For the decoder, and for any other language model."""
+class MemoryBudget(ABC):
+    """What the layouts of the decoder and of any other language model share. Theirs end with `_complete`."""
 
     def __init__(
         self,
@@ -59,39 +60,67 @@ class MemoryBudget:
         options: Options,
         context: int,
         limit: int | None,
-        machines: Sequence[Machine] = (),
-        platform: Platform = FALLBACK,
+        machines: Sequence[Machine],
+        uncut_tokens: int = 0,
     ) -> None:
-        self._memories, self.spread = memories_of(devices, machines), 1
+        """A step must be able to take `uncut_tokens` beside one token for each output."""
         self.dtype, self.devices, self._options = dtype, devices, options
-        self.footprints: list[Footprint] = []
-        self.reserved = (
-            0  # beside the first rank, for a vision tower. The cache leaves it free, unless it is too small then.
-        )
+        self.platform = platform = choose_platform(options.backend, devices)
+        self.grid = grid = options.grid_of(len(devices))
+        self.shares = options.shares_of(grid.tp * grid.pp)
+        self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
+        self._memories, self.spread = memories_of(devices, machines), 1
+        # Beside the first rank, for a vision tower. The cache leaves it free, unless it is too small then.
+        self.reserved = 0
         self.context = options.max_context or context
-        self.step, self._smallest_step = platform.step_limits(devices), platform.smallest_step(devices)
-        self.draft: Any = None  # its budget
-        self._process = Footprint(0, platform.process_bytes_on(devices, options.grid_of(len(devices)).tp), 0)
-        self._uncut_tokens = 0  # that a step must be able to take beside one token for each output
-        self.cache_groups = CacheGroups()
-        self.has_states = False
+        tokens, outputs = platform.step_limits(devices)
+        tokens = min(tokens, max(tokens // grid.pp, outputs))  # so that even one prompt keeps several stages busy
+        self.step, self._uncut_tokens = StepLimits(max(tokens, uncut_tokens + outputs), outputs), uncut_tokens
+        self.draft: Any = None  # its layout
+        self._process = Footprint(0, platform.process_bytes_on(devices, grid.tp), 0)
         self._wanted_tokens = max(self.context, platform.default_cache_tokens(devices, self.context))
         if self.context > (limit or math.inf):
             raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
+
+    def _complete(self, has_states: bool, is_draft: bool) -> None:
+        """Once the plan and any draft are laid out."""
+        # A draft reads the whole text, under the model's block numbers.
+        self.cache_groups = CacheGroups() if self.draft or is_draft else self._cache_groups()
+        self.has_states: bool = has_states or bool(self.draft and self.draft.has_states)
+        if not self.has_states and not is_draft:
+            self._options.check_against(Limit.NO_RECURRENT_LAYERS)
+        self._count_footprints()
+
+    @abstractmethod
+    def _cache_groups(self) -> CacheGroups: ...
+
+    @abstractmethod
+    def _own_footprints(self) -> list[Footprint]:
+        """By each rank of a replica, without the draft."""
+
+    @abstractmethod
+    def _own_parameters(self) -> int:
+        """That the ranks of a replica read, without the draft."""
+
+    @property
+    def parameters(self) -> int:
+        """That the ranks read in all."""
+        return self.grid.dp * self._own_parameters() + (self.draft.parameters if self.draft else 0)
 
     @property
     def block_tokens(self) -> int:
         return BLOCK_TOKENS * self.spread
 
     def replica_footprints(self) -> list[Footprint]:
-        """By each rank of a replica, with the draft."""
-        raise NotImplementedError
+        """With the draft, which is on the first stage's ranks."""
+        own, of_draft = self._own_footprints(), self.draft.replica_footprints() if self.draft else []
+        return [*map(operator.add, own, of_draft), *own[len(of_draft) :]]
 
     def adapt_to(self, available: AvailableDevices) -> Self:
         """To small and integrated GPUs. Steps shrink until the model fits, and while that adds much context."""
         if any(gpu.is_integrated for gpu in available.gpus):  # the rest of the machine needs the same memory
             self._wanted_tokens = max(self.context, FALLBACK.default_cache_tokens(self.devices, self.context))
-        while (step := self.step).outputs > self._smallest_step.outputs:
+        while (step := self.step).outputs > self.platform.smallest_step(self.devices).outputs:
             if (context := self.longest_context(available.free_memory)) == self.context:
                 break
             self._set_step(StepLimits(step.tokens // 2, step.outputs // 2))
@@ -154,11 +183,6 @@ class MemoryBudget:
         blocks = tokens // block * len(groups)
         capacity = Capacity(*self.step, blocks, context=context, sparsity=sparsity, spread=self.spread, groups=groups)
         return CacheSize(tokens, context, replace(capacity, state_slots=slots))
-
-    def _with_draft(self, own: list[Footprint]) -> list[Footprint]:
-        """Which is on the first stage's ranks."""
-        of_draft = self.draft.replica_footprints() if self.draft else []
-        return [*map(operator.add, own, of_draft), *own[len(of_draft) :]]
 
     def _set_step(self, step: StepLimits) -> None:
         self.step = step._replace(tokens=max(step.tokens, self._uncut_tokens + step.outputs))

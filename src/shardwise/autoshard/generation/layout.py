@@ -14,8 +14,7 @@ from shardwise.autoshard.runner.stage import Cut
 from shardwise.backends.cache_spec import CacheGroups, CacheSpec, group_layers
 from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
 from shardwise.backends.interface import Capacity
-from shardwise.backends.platform import TORCH_PROCESS_BYTES, StepLimits
-from shardwise.backends.registry import choose_platform
+from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.combinations import Limit
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
@@ -73,15 +72,11 @@ class OwnCodeLayout(MemoryBudget):
     def __init__(
         self, model: OwnCodeModel, devices: list[str], options: Options, draft: Draft | None, is_draft: bool = False
     ) -> None:
-        self.model, self.route, self.grid = model, model.route, options.grid_of(len(devices))
-        self.platform = platform = choose_platform(options.backend, devices)
-        available, (tp, pp, _) = model.model_config.available, self.grid
-        machines = () if is_draft else available.machines
-        super().__init__(model.dtype, devices, options, model.context, model.limit, machines, platform)
-        platform.check_formats(each.kind for each in model.skeleton.quantized.values())
-        self.kv_dtype = model.dtype if options.kv_dtype == "auto" else options.kv_dtype
-        self.step = StepLimits(min(self.step.tokens, max(self.step.tokens // pp, self.step.outputs)), self.step.outputs)
-        shares = options.shares_of(tp * pp)
+        self.model, self.route = model, model.route
+        machines = () if is_draft else model.model_config.available.machines
+        super().__init__(model.dtype, devices, options, model.context, model.limit, machines)
+        self.platform.check_formats(each.kind for each in model.skeleton.quantized.values())
+        (tp, pp, _), shares = self.grid, self.shares
         self._shares, self.plan = shares[:tp], model.planner.plan(tp, shares[:tp])  # one plan serves every stage
         self.cuts = self._cuts([sum(shares[stage * tp : (stage + 1) * tp]) for stage in range(pp)])
         self._check_rounding()
@@ -92,20 +87,9 @@ class OwnCodeLayout(MemoryBudget):
             self.draft = OwnCodeLayout(draft, *of_draft, None, is_draft=True)
         elif draft:
             self.draft = Layout(draft, *of_draft, is_draft=True)
-        elif not is_draft:  # a draft reads the whole text, under the model's block numbers
-            self.cache_groups = self._cache_groups()
-        self.has_states = bool(self.route.mixers or (self.draft and self.draft.has_states))
-        if not self.has_states and not is_draft:
-            options.check_against(Limit.NO_RECURRENT_LAYERS)
         self._most_running = self._sequences_that_fit()
         self._process = Footprint(0, max(self._process.working, TORCH_PROCESS_BYTES), 0)
-        self._count_footprints()
-
-    @property
-    def parameters(self) -> int:
-        """That the ranks read in all."""
-        own = self.grid.dp * sum(self._plan_of(cut).parameters_read for cut in self.cuts)
-        return own + (self.draft.parameters if self.draft else 0)
+        self._complete(bool(self.route.mixers), is_draft)
 
     def job(self, capacity: Capacity) -> GenerationJob:
         """Of the whole model. A stage's has its `cut`."""
@@ -143,8 +127,11 @@ class OwnCodeLayout(MemoryBudget):
             decoder_start=self.route.decoder_start,
         )
 
-    def replica_footprints(self) -> list[Footprint]:
-        return self._with_draft([self._footprint(cut, rank) for cut in self.cuts for rank in range(self.grid.tp)])
+    def _own_parameters(self) -> int:
+        return sum(self._plan_of(cut).parameters_read for cut in self.cuts)
+
+    def _own_footprints(self) -> list[Footprint]:
+        return [self._footprint(cut, rank) for cut in self.cuts for rank in range(self.grid.tp)]
 
     def _cuts(self, shares: Sequence[float]) -> list[Cut]:
         layers, module = self.route.layers, self.model.skeleton.module
