@@ -5,7 +5,8 @@ from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.input_scales import InputScales
 from shardwise.quantization.random_matrices import rounded_from_pools
 from shardwise.quantization.tensors import RoundedTensor
-from shardwise.tensors.sources import RandomTensor, whole
+from shardwise.tensors.seeded import RandomTensor
+from shardwise.tensors.sources import whole
 from support.quantized import KINDS, InMemory, random_matrix
 
 

@@ -7,7 +7,8 @@ import torch
 
 from shardwise.checkpoint import torch_file
 from shardwise.tensors.dtypes import convert
-from shardwise.tensors.sources import StoredTensor, dense_strides
+from shardwise.tensors.sources import dense_strides
+from shardwise.tensors.stored import StoredTensor
 
 
 def test_any_selection_of_any_view_reads_what_indexing_gives(tmp_path):

@@ -21,7 +21,8 @@ from shardwise.quantization.methods.saved import read_saved
 from shardwise.quantization.schemes import SCHEME_BITS
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, READABLE, STORAGE
-from shardwise.tensors.sources import Catalog, ListedTensor, StoredTensor
+from shardwise.tensors.sources import Catalog, ListedTensor
+from shardwise.tensors.stored import StoredTensor
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -17,7 +17,8 @@ import numpy as np
 from shardwise.checkpoint.partial_file import PartialFile
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.tensors.dtypes import Array
-from shardwise.tensors.sources import StoredTensor, TensorSource, whole
+from shardwise.tensors.sources import TensorSource, whole
+from shardwise.tensors.stored import StoredTensor
 
 Need = tuple[TensorSource, Ranges | None]  # a tensor and its rows, or None for all
 _PARALLEL_DOWNLOADS = 8

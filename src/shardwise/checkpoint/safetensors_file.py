@@ -12,7 +12,8 @@ from shardwise.checkpoint.partial_file import PartialFile
 from shardwise.errors import ShardwiseError
 from shardwise.tensors.dtypes import READABLE, Array
 from shardwise.tensors.file_stamps import stamp_of
-from shardwise.tensors.sources import StoredTensor, dense_strides
+from shardwise.tensors.sources import dense_strides
+from shardwise.tensors.stored import StoredTensor
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _DTYPES |= {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "BOOL": "bool"}

@@ -7,7 +7,8 @@ from typing import Any
 
 from shardwise.errors import explained
 from shardwise.tensors.dtypes import Array, convert
-from shardwise.tensors.sources import StoredTensor, dense_strides
+from shardwise.tensors.sources import dense_strides
+from shardwise.tensors.stored import StoredTensor
 
 _PREFIX = "shardwise-"
 

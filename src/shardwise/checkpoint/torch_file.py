@@ -17,7 +17,7 @@ from torch._weights_only_unpickler import Unpickler
 
 from shardwise.errors import ShardwiseError
 from shardwise.tensors.dtypes import dtype_name
-from shardwise.tensors.sources import StoredTensor
+from shardwise.tensors.stored import StoredTensor
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
 

@@ -36,7 +36,7 @@ from shardwise.protocol.job import DecoderJob
 from shardwise.protocol.messages import Holding, Request, SamplingMetadata
 from shardwise.tensors.dtypes import READABLE, Array
 from shardwise.tensors.gather import assemble
-from shardwise.tensors.sources import StoredTensor
+from shardwise.tensors.stored import StoredTensor
 
 VERSION = 2  # which added recurrent states. A file without any is still written as version 1.
 _TOKENS_AFTER_STATES = 8

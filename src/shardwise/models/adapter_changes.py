@@ -20,7 +20,8 @@ from shardwise.models.spec import ModelSpec
 from shardwise.models.unmerged import Change, UnmergedAdapter
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
-from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, indices_of, same_values
+from shardwise.tensors.sources import ListedTensor, TensorSource, indices_of, same_values
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.views import ListedView, Transposed
 
 

@@ -19,7 +19,8 @@ from shardwise.models.state_transfer import HeldState
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.sharding.ranges import scaled, total_length
 from shardwise.tensors.dtypes import convert
-from shardwise.tensors.sources import RandomTensor, TensorSource
+from shardwise.tensors.seeded import RandomTensor
+from shardwise.tensors.sources import TensorSource
 
 
 def random_tensors(spec: ModelSpec, plan: DecoderPlan, dtype: str) -> dict[str, TensorSource]:

@@ -15,7 +15,8 @@ from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.tensor_plan import TensorPlan
 from shardwise.tensors.dtypes import STORAGE
-from shardwise.tensors.sources import ListedTensor, StoredTensor, same_values, whole
+from shardwise.tensors.sources import ListedTensor, same_values, whole
+from shardwise.tensors.stored import StoredTensor
 
 
 def match_checkpoint(

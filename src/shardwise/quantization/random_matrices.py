@@ -9,7 +9,8 @@ from shardwise.quantization.rounding import quantize
 from shardwise.quantization.tensors import Arrangement, RoundedTensor
 from shardwise.sharding.ranges import Ranges, scaled
 from shardwise.tensors.dtypes import Array
-from shardwise.tensors.sources import RandomTensor, row_runs, stretches_of
+from shardwise.tensors.seeded import RandomTensor, stretches_of
+from shardwise.tensors.sources import row_runs
 
 _LEAST_ITEMS = 1 << 19  # smaller ones are rounded as any other matrix, since rounding a pool would take longer
 

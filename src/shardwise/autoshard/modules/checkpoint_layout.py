@@ -17,7 +17,8 @@ from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array, dtype_name
-from shardwise.tensors.sources import ComputedTensor, StoredTensor, TensorSource, whole
+from shardwise.tensors.sources import ComputedTensor, TensorSource, whole
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.torch_arrays import read_tensor, to_array
 
 ADDED_BIASES = "_biases_of_adapter"  # an attribute of a model, with their names

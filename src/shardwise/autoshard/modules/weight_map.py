@@ -21,7 +21,9 @@ from shardwise.quantization.tensors import GroupedTensor, QuantizedTensor
 from shardwise.sharding.regions import owner_of
 from shardwise.tensors.dtypes import READABLE, STORAGE
 from shardwise.tensors.module_tree import named_tensors, repeated_layers, untie
-from shardwise.tensors.sources import ListedTensor, RandomTensor, StoredTensor, TensorSource, same_values
+from shardwise.tensors.seeded import RandomTensor
+from shardwise.tensors.sources import ListedTensor, TensorSource, same_values
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.views import ListedView, Transposed
 
 

@@ -14,7 +14,8 @@ from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.errors import ShardwiseError
 from shardwise.logger import warn
 from shardwise.tensors.dtypes import READABLE, STORAGE
-from shardwise.tensors.sources import StoredTensor, same_values
+from shardwise.tensors.sources import same_values
+from shardwise.tensors.stored import StoredTensor
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _WRAPPERS = re.compile(

@@ -8,7 +8,8 @@ import numpy as np
 from shardwise.checkpoint.adapters.files import LoraUpdate
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.tensors.dtypes import Array, convert
-from shardwise.tensors.sources import StoredTensor, TensorSource, indices_of, read_in_pieces, row_runs
+from shardwise.tensors.sources import TensorSource, indices_of, read_in_pieces, row_runs
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.views import SameShape, Squeezed, Transposed, Window
 
 

@@ -10,7 +10,8 @@ from shardwise.checkpoint.adapters.settings import OTHER_MODEL
 from shardwise.checkpoint.adapters.vocabulary import with_vocabulary_of
 from shardwise.checkpoint.names import some_of
 from shardwise.errors import ShardwiseError, explained
-from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, same_values
+from shardwise.tensors.sources import ListedTensor, TensorSource, same_values
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.views import ListedView
 
 

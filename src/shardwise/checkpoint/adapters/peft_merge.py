@@ -25,7 +25,8 @@ from shardwise.checkpoint.names import some_of
 from shardwise.errors import ShardwiseError, explained
 from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import QuantizedTensor
-from shardwise.tensors.sources import StoredTensor, TensorSource, whole
+from shardwise.tensors.sources import TensorSource, whole
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.torch_arrays import read_tensor, to_array
 
 _NAME = "default"  # PEFT's for the adapter

@@ -9,7 +9,8 @@ from typing import Any
 from shardwise.checkpoint.index_paths import find_listed
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import ShardwiseError, check_integer, explained
-from shardwise.tensors.sources import ListedTensor, StoredTensor, same_values
+from shardwise.tensors.sources import ListedTensor, same_values
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.views import Joined, ListedView
 
 LISTING = "ds_inference_config.json"

@@ -12,7 +12,8 @@ from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import check_integer, check_number, explained
 from shardwise.logger import warn
 from shardwise.tensors.dtypes import Array, dtype_name
-from shardwise.tensors.sources import ListedTensor, RandomTensor
+from shardwise.tensors.seeded import RandomTensor
+from shardwise.tensors.sources import ListedTensor
 from shardwise.tensors.views import ListedView
 
 LISTING = "pytorch_model.bin/key_to_filename.json"

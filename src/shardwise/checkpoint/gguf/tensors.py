@@ -15,7 +15,8 @@ from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.sharding.ranges import Ranges, runs_of
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.file_stamps import Stamp
-from shardwise.tensors.sources import ListedTensor, RemoteFile, StoredTensor, TensorSource, dense_strides, indices_of
+from shardwise.tensors.sources import ListedTensor, TensorSource, dense_strides, indices_of
+from shardwise.tensors.stored import RemoteFile, StoredTensor
 from shardwise.tensors.views import Joined, ListedView, SameShape, Transposed, Window
 
 PLAIN_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

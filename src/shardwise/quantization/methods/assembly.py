@@ -11,7 +11,8 @@ from shardwise.quantization.methods.stored_module import StoredModule
 from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import GroupedTensor
 from shardwise.tensors.dtypes import READABLE
-from shardwise.tensors.sources import Catalog, ListedTensor, StoredTensor
+from shardwise.tensors.sources import Catalog, ListedTensor
+from shardwise.tensors.stored import StoredTensor
 
 Build = Callable[[StoredModule], GroupedTensor]
 

@@ -22,7 +22,8 @@ from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unsigned
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.tensors.dtypes import MODEL_DTYPES, READABLE, Array
-from shardwise.tensors.sources import Catalog, StoredTensor, TensorSource, indices_of, whole
+from shardwise.tensors.sources import Catalog, TensorSource, indices_of, whole
+from shardwise.tensors.stored import StoredTensor
 
 _METHOD = "bitsandbytes"
 _STATE = ".weight.quant_state.bitsandbytes__"

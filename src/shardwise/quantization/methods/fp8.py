@@ -20,7 +20,8 @@ from shardwise.quantization.methods.stored_module import (
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
-from shardwise.tensors.sources import ListedTensor, StoredTensor
+from shardwise.tensors.sources import ListedTensor
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.views import ListedView
 
 E4M3_NAMES = ("F8_E4M3", "float8_e4m3fn")  # in safetensors, and in torch

@@ -10,7 +10,8 @@ from shardwise.errors import ShardwiseError
 from shardwise.quantization.views import RepeatedRows
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import MODEL_DTYPES, Array
-from shardwise.tensors.sources import Catalog, ListedTensor, StoredTensor, TensorSource, whole
+from shardwise.tensors.sources import Catalog, ListedTensor, TensorSource, whole
+from shardwise.tensors.stored import StoredTensor
 from shardwise.tensors.views import ListedView, WithNewAxis
 
 Settings = Mapping[str, Any]
