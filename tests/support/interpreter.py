@@ -13,6 +13,7 @@ _run, _call, _load, _store = (
     _Builder.create_masked_load,
     _Builder.create_masked_store,
 )
+_patch_tensor = interpreter._patch_lang_tensor
 _patched, _spans = set(), []
 
 
@@ -76,6 +77,13 @@ def _checked_store(self, pointers, value, mask, *others):
     return _store(self, pointers, value, mask, *others)
 
 
+def _patch_with_index(tensor, scope):
+    """Triton 3.6 calls int() on an array of one item, which NumPy 2.4 refuses."""
+    _patch_tensor(tensor, scope)
+    tensor.__index__ = lambda self: int(self.handle.data.item())
+
+
+interpreter._patch_lang_tensor = _patch_with_index
 _Function.run, _Function.__call__ = _launch, _call_within
 _Builder.create_masked_load, _Builder.create_masked_store = _checked_load, _checked_store
 # Its check of each integer sum triples their cost, and reports nothing outside debug mode.
