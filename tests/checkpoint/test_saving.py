@@ -162,7 +162,7 @@ KILLED_SAVE = """
 import os, sys
 import numpy as np
 from shardwise.checkpoint.writer import save_folder
-from shardwise.tensors.sources import RandomTensor
+from shardwise.tensors.seeded import RandomTensor
 
 left = int(sys.argv[2])
 def die_in_time(event, arguments):
