@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -93,8 +94,9 @@ def in_background(command):
 def torchrun(hosts, *program):
     """Starts a Python program on the other hosts, and gives the command for the first."""
     meeting = ["--nnodes", len(hosts), "--master-addr", hosts[0].address, "--master-port", 29500]
+    secret = f"SHARDWISE_CLUSTER_SECRET={secrets.token_hex()}"
     first, *others = (
-        host.command(*_TORCHRUN, *meeting, "--node-rank", index, *program) for index, host in enumerate(hosts)
+        host.command(secret, *_TORCHRUN, *meeting, "--node-rank", index, *program) for index, host in enumerate(hosts)
     )
     with contextlib.ExitStack() as stack:
         for command in others:

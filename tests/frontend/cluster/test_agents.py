@@ -133,3 +133,14 @@ def test_another_version_is_refused_by_name(name):
 )
 def test_how_ranks_are_dealt_to_rays_nodes(nodes, grid, threads, gpus, expected):
     assert bundles_for([Resources(*each) for each in nodes], grid, threads, gpus) == expected
+
+
+@pytest.mark.parametrize(("host", "secret"), [("0", None), ("1", None), ("1", "")])
+def test_torchruns_hosts_do_not_meet_without_a_secret(llama_folder, monkeypatch, host, secret):
+    monkeypatch.delenv("SHARDWISE_CLUSTER_SECRET", raising=False)
+    variables = {"GROUP_WORLD_SIZE": "2", "GROUP_RANK": host, "LOCAL_RANK": "0", "SHARDWISE_CLUSTER_SECRET": secret}
+    for name, value in variables.items():
+        if value is not None:
+            monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match="Set SHARDWISE_CLUSTER_SECRET"):
+        sw.LLM(llama_folder, cluster="torchrun")

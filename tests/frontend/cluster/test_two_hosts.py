@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[2]), "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+SECRET = secrets.token_hex()
 LAYOUTS = {"experts": [0, 1], "by position": [0, 0, 1], "three stages": [0, 0, 1], "two by two": [0, 0, 1, 1]}
 FETCH = """
 import sys, urllib.request as web
@@ -78,7 +80,7 @@ def start(stack, command, **options):
 
 def torchrun(hosts, index, *words):
     meeting = ["--master-addr", hosts[0].address, "--master-port", 29500, "--node-rank", index]
-    return [BIN / "torchrun", "--nnodes", len(hosts), *meeting, *words]
+    return ["env", f"SHARDWISE_CLUSTER_SECRET={SECRET}", BIN / "torchrun", "--nnodes", len(hosts), *meeting, *words]
 
 
 @pytest.fixture(scope="module")

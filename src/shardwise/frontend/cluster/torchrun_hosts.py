@@ -13,6 +13,7 @@ from typing import Any
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import Options
 from shardwise.distributed.caller.pool import POLL_SECONDS
+from shardwise.distributed.handshake import SECRET_VARIABLE
 from shardwise.distributed.host_agent import Agent, AgentClient
 from shardwise.distributed.links import own_address
 from shardwise.errors import HostLost, InvalidArgument, explained
@@ -39,6 +40,12 @@ def serve_unless_first(model: object) -> None:
         raise InvalidArgument('cluster="torchrun" needs a program that torchrun has started on every host.')
     if os.environ["LOCAL_RANK"] != "0":  # a host's agent starts all of its ranks
         sys.exit(0)
+    # The agents' keys pass through torchrun's store, which anyone may read and write, on every address.
+    if count_hosts() > 1 and not os.environ.get(SECRET_VARIABLE):
+        raise InvalidArgument(
+            f"Set {SECRET_VARIABLE} to the same secret on every host, before torchrun. `openssl rand -hex 32` makes "
+            "one. Without it, anyone who can reach torchrun's port could run code on the hosts."
+        )
     if (host := os.environ["GROUP_RANK"]) == "0":
         return
     with explained("This host could not connect to the first"):
