@@ -1,5 +1,6 @@
 """One program on every rank, and classes from the caller's own script."""
 
+import os
 import subprocess
 import sys
 
@@ -97,6 +98,14 @@ def test_classes_of_a_notebook():
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert "".join(each["text"] for each in messages if each.get("name") == "stdout") == "True True 1.0\n"
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "8000"), ("5", "5")])
+def test_threads_spin_briefly_unless_the_user_says_otherwise(monkeypatch, given, expected):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    if given:
+        monkeypatch.setenv("GOMP_SPINCOUNT", given)
+    assert sw.launch(os.getenv, "GOMP_SPINCOUNT", ranks=1) == [expected]
 
 
 def test_torch_distributed_works_inside():

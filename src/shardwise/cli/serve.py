@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from shardwise.cli.flags import Adapters, ChatTemplate, Keywords, flag, read_adapters
+from shardwise.distributed.caller.spare_ranks import BRIEF_SPINS
 from shardwise.errors import InvalidArgument, ShardwiseError, check_choice, install_advice
 from shardwise.frontend.chat.template import read_template
 from shardwise.frontend.cluster import torchrun_hosts
@@ -17,8 +18,6 @@ from shardwise.server.model_entry import ModelEntry
 from shardwise.sharding.sizes import SIZE
 
 _EXTRA = ("av", "fastapi", "llguidance", "prometheus_client", "python_multipart", "uvicorn")
-# By default torch's threads wait by spinning for milliseconds, on cores that another model needs.
-_SPINS = 8000
 _MODELS = 'One or more models, each on the Hugging Face Hub ("owner/name"), in a local folder or in a GGUF file.'
 
 
@@ -84,7 +83,7 @@ def serve(
     if limit and any("cluster" in each.options for each in entries):
         raise InvalidArgument("--max-memory counts the memory of one host, so it cannot go with a cluster.")
     if len(entries) > 1:  # before torch is imported, here and in the ranks
-        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
+        os.environ.update({**BRIEF_SPINS, **os.environ})
     if torchrun_hosts.count_hosts():
         torchrun_hosts.serve_unless_first(entries[0].model)
     from shardwise.server import host_check, runner

@@ -16,6 +16,9 @@ from typing import NamedTuple
 KEPT_BYTES = 1 << 29  # of memory that the last call used and the next one may
 # A training step frees all its activations, and faulting them in again would take a tenth of the next step.
 _FOR_TRAINING = ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={4 << 30}")
+# By default torch's threads spin for milliseconds when they wait, on cores that another process may need. On a busy
+# machine, every operation then lasts as long.
+BRIEF_SPINS = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "8000"}
 COMMAND = sys.executable, "-P", "-m", "shardwise.worker"
 
 
@@ -29,11 +32,11 @@ _spares = ContextVar[list[_Spare] | None]("spares", default=None)
 
 
 def rank_environment(keeps_freed_memory: bool = False, runs_users_program: bool = False) -> Mapping[str, str]:
-    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if keeps_freed_memory else {}
+    defaults = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if keeps_freed_memory else {}
     if runs_users_program:
-        allocator = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _FOR_TRAINING)}
+        defaults = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _FOR_TRAINING), **BRIEF_SPINS}
     return {
-        **allocator,
+        **defaults,
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),  # the caller's packages, however found
         "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core
