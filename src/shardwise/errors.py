@@ -86,7 +86,10 @@ def file_errors(what: str) -> Iterator[None]:
 
 def install_advice(extra: str) -> str:
     """The project is not on PyPI, where its name could be anyone's."""
-    return f'Install the {extra} extra: run pip install ".[{extra}]" in your clone of shardwise.'
+    return (
+        f'Install the {extra} extra: run pip install ".[{extra}]" in your clone of shardwise, '
+        f'or pip install "shardwise[{extra}] @ git+URL" with its repository\'s URL.'
+    )
 
 
 def check_keywords(given: Iterable[str], known: Collection[str], are_ours: bool = True) -> None:

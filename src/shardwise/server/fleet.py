@@ -91,6 +91,7 @@ class Fleet:
     def _survey(self) -> None:
         """Finds a wrong name or a model that can never fit now, and not at its first request."""
         for each in self.services:
+            _log.info("Finding %s.", each.name)  # which may download it
             each.kind = kind_of(each.entry)
             if each.kind is not Generator and len(self.services) > 1:
                 each.entry = each.entry.without_generation_flags()

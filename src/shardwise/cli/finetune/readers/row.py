@@ -10,7 +10,7 @@ class Row(NamedTuple):
     is_untyped: bool = False  # as in CSV, where every value is a string
 
 
-NOT_UTF8 = "is not UTF-8 text. It may be Windows-1252. Save the file as UTF-8."
+NOT_UTF8 = 'is not UTF-8 text. It may be Windows-1252. Save the file as UTF-8 (in Excel, as "CSV UTF-8").'
 
 
 def has_stray_bytes(text: str) -> bool:
