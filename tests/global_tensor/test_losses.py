@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import pickle
+import subprocess
 from functools import partial
 from unittest import mock
 
@@ -20,6 +21,7 @@ import shardwise as sw
 from shardwise.global_tensor import checks, fallback, full_tensor
 from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, rows_of
+from support.forking.client import PYTHON
 from support.scenarios import Scenarios, refusal
 
 pytestmark = pytest.mark.slow
@@ -194,6 +196,44 @@ def rows_that_each_replica_loaded(_folder):
         assert_same(*([each.grad for each in model.parameters()] for model in (ours, theirs)), 1e-4)
     assert "split_batch" in refusal(MIXING["contrastive"](ours, own).backward)
     assert "scaled by" in refusal(ADDITIVE["masked sum"](ours, own).backward)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), nn.Linear(4, 4))
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def total(self, x):
+        return self.head(self.body(x)).square().sum()
+
+    def of_numbers(self, numbers):
+        return self.head(torch.tensor(numbers)).square().mean()
+
+
+@scenarios.on(2)
+def own_rows_through_submodules_and_methods(_folder):
+    x, mesh = torch.randn(5, 4, generator=torch.Generator().manual_seed(0)), sw.Mesh(dp=2)
+    theirs = zoo.rerandomised(Towers()).train()
+    ours, _ = sw.train.prepare(sw.parallelize(theirs, mesh=mesh, example_inputs=(x,)).train(), SGD)
+    own = x.split([4, 1])[mesh.dp_rank]
+    for loss_of in (
+        lambda model, x: model.head(model.body(x)).square().mean(),
+        lambda model, x: model.head(x).square().sum() + model.body[0](x).mean(),
+        lambda model, x: model.body[0][0].forward(x).sin().mean(),
+        lambda model, x: model.total(x) / len(x),
+        lambda model, x: model.of_numbers(x.tolist()),
+    ):
+        for rows in (own, x, mesh.split_batch(x)):
+            theirs.zero_grad(), ours.zero_grad()
+            loss_of(theirs, x).backward(), loss_of(ours, rows).backward()
+            assert_same(*([p.grad for p in each.parameters() if p.grad is not None] for each in (ours, theirs)), 1e-4)
+    assert "scaled by" in refusal(((ours.head(own) / len(own)).sum() + ours.body(own).mean()).backward)
+    assert "Only some ranks" in refusal(ours.head if mesh.rank else ours, own)
+    assert "weight=" in refusal(sw.train.forward_backward, ours, [["a"]], compute_loss=lambda m, _: m.total(own))
 
 
 def masked(model, batch):
@@ -543,3 +583,35 @@ def test_a_rank_that_reads_a_part_alone():
 
     with pytest.raises(sw.ShardwiseError, match="Only some ranks have come to norm"):
         sw.launch(run, ranks=2)
+
+
+EARLY_NAMES = """
+import torch, shardwise as sw
+from torch import FloatTensor, as_tensor
+
+class Kept(torch.nn.Module):
+    copy = torch.tensor
+
+    def __init__(self):
+        super().__init__()
+        self.make = torch.FloatTensor
+
+def by_default(x, make=FloatTensor):
+    return make(x)
+
+def closing_over(make):
+    return lambda x: make(x)
+
+makers = [lambda x: FloatTensor(x), lambda x: as_tensor(x, dtype=torch.float64), by_default, closing_over(FloatTensor)]
+kept = Kept()
+
+def run():
+    rows = sw.Mesh(dp=2).split_batch(torch.arange(3.0))
+    return [make(rows).tolist() for make in (*makers, kept.make, kept.copy)]
+
+print(sw.launch(run, ranks=2))
+"""
+
+
+def test_constructors_that_were_imported_before_the_mesh():
+    assert subprocess.check_output([*PYTHON, "-c", EARLY_NAMES], text=True).strip() == str([[[0.0, 1.0, 2.0]] * 6] * 2)

@@ -375,13 +375,13 @@ for zero in (1, 2):
 
 
 @scenarios.on(2)
-def a_submodule_that_one_replica_calls(folder):
+def a_gradient_that_only_one_replica_has(folder):
     whole, batch = build("llama"), batch_for("llama")
     mesh, model, _ = on_mesh(whole, 1, 2)
     if mesh.rank:
-        model.model(batch["input_ids"]).last_hidden_state.mean().backward()
+        model.model.norm.weight.sum().backward()
     sw.train.forward_backward(model, [mesh.split_batch(batch)])
-    (whole.model(batch["input_ids"]).last_hidden_state.mean() / 2 + whole(**batch).loss).backward()
+    (whole.model.norm.weight.sum() / 2 + whole(**batch).loss).backward()
     assert_same([each.grad for each in model.parameters()], [each.grad for each in whole.parameters()])
 
 

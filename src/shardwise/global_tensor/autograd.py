@@ -29,6 +29,7 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             and is_shared
             and tensor.numel() == 1
         ):
+            batch.is_differentiated = True
             return over_replicas(tensor, batch.replicas)
         with Unwrapped(tensor):
             return view_of_whole(tensor, "backward").gathered.whole if is_sharded(placement) else tensor.view_as(tensor)

@@ -26,9 +26,10 @@ class _Notice:
         return _refuse, (self._operation,)
 
 
-def check_same_op(groups: Sequence["AxisGroup"], operation: str, shape: Sequence[int] = ()) -> None:
+def check_same_op(groups: Sequence["AxisGroup"], operation: str, shape: Sequence[int] | None = None) -> None:
     """Raises unless the groups' other ranks have come to the same operation."""
-    message = pickle.dumps(_Notice(operation := f"{operation} of a {list(shape)} tensor"))
+    operation += "" if shape is None else f" of a {list(shape)} tensor"
+    message = pickle.dumps(_Notice(operation))
     for group in groups:
         if any(each != message for each in group.cpu_group.all_gather(message)):
             _refuse(operation)
@@ -58,6 +59,6 @@ def _free_bytes(device: Any) -> int:
 
 def _refuse(operation: str) -> NoReturn:
     raise ShardwiseError(
-        f"Only some ranks have come to {operation}, of which each holds a shard. Compute it on every rank, and then "
-        "print or keep the result on one."
+        f"Only some ranks have come to {operation}, which needs the others. Compute it on every rank, and then print "
+        "or keep the result on one."
     )

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator
+from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +39,7 @@ _GATHERS = {  # with the parameter that takes a rank's own value
     "gather": "tensor",
     "gather_object": "obj",
 }
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray")
 _TYPED_CONSTRUCTORS = [
     f"{each}Tensor" for each in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 ]
@@ -60,7 +63,10 @@ def watch_functions() -> None:
 
     torch.autograd.Function.apply = classmethod(on_wholes)  # type: ignore[assignment]
     _device_constructors()  # it keeps torch's own, which `with torch.device` looks for
-    for name in ("tensor", "as_tensor", "asarray"):
+    originals = {name: getattr(torch, name) for name in (*_CONSTRUCTORS, *_TYPED_CONSTRUCTORS)}
+    grad = torch.autograd.grad
+    holders = gc.get_referrers(grad, *originals.values())  # before the patches hold them too
+    for name in _CONSTRUCTORS:
         setattr(torch, name, _dispatching(getattr(torch, name), name))
         torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
     for kind, name in [
@@ -74,9 +80,28 @@ def watch_functions() -> None:
         setattr(torch, name, _TypedConstructor(f"torch.{name}", (), {"original": getattr(torch, name)}))
     set_type = torch._C._set_default_tensor_type
     torch._C._set_default_tensor_type = lambda type: set_type(getattr(type, "original", type))
-    torch.autograd.grad = _correcting(torch.autograd.grad)
+    torch.autograd.grad = _correcting(grad)
+    patches = {id(each): getattr(torch, name) for name, each in originals.items()} | {id(grad): torch.autograd.grad}
+    _rebind([each for each in holders if each is not originals], patches)
     for module, name in [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]:
         setattr(module, name, _gathering_first(getattr(module, name)))
+
+
+def _rebind(holders: list[Any], patches: dict[int, Any]) -> None:
+    """Where a program took the originals before, as by `from torch import tensor`. `patches` is by their ids."""
+
+    def patched(value: Any) -> Any:
+        return patches.get(id(value), value)
+
+    for holder in holders:
+        if isinstance(holder, CellType):
+            holder.cell_contents = patched(holder.cell_contents)
+        elif isinstance(names := getattr(holder, "__dict__", holder), dict):
+            wrap: Any = staticmethod if "__module__" in names else patched  # in a class, a function would be bound
+            names.update({key: wrap(patched(each)) for key, each in names.items() if id(each) in patches})
+    for each in gc.get_objects():  # a tuple that holds only types is no referrer
+        if type(each) is FunctionType and not patches.keys().isdisjoint(map(id, each.__defaults__ or ())):
+            each.__defaults__ = tuple(map(patched, each.__defaults__ or ()))
 
 
 def _has_parts(args: Any) -> bool:

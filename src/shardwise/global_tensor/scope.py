@@ -45,6 +45,7 @@ class LocalBatch:
     constants: set[float] = field(default_factory=set)  # numbers that are known to count the whole batch
     is_mixed: bool = False  # whether a row's values depend on a sum over the rows
     is_scaled: bool = False  # whether the rows or a total were scaled by what may be made from a count
+    is_differentiated: bool = False
 
 
 class RowCount(int):

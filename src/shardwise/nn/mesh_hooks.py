@@ -41,7 +41,7 @@ def watch_entries(model: nn.Module, state: MeshState) -> None:
         module = model.get_submodule(path)
         if state.blocks:
             module.forward = counted(module.forward)
-        for name in _entry_names(module):
+        for name in entry_names(module):
             setattr(module, name, as_entry(module, getattr(module, name), state))
 
 
@@ -182,7 +182,7 @@ def _check_rows(samples: Samples, state: MeshState) -> None:
             check_rows(name.capitalize() if " " in name else name, shape[0], state.mesh.grid.rows, state.mesh.mode)
 
 
-def _entry_names(module: nn.Module) -> set[str]:
+def entry_names(module: nn.Module) -> set[str]:
     """transformers' other methods reach the weights through a forward."""
     own = (each for each in type(module).__mro__ if each.__module__.split(".")[0] not in ("torch", "transformers"))
     methods = {name for each in own for name, value in vars(each).items() if inspect.isfunction(value)}

@@ -16,6 +16,7 @@ from shardwise.global_tensor import as_local, as_local_batch, batch_shard_in, ch
 from shardwise.global_tensor.loss_weights import Forms, forms_of, guessed_weights, terms_of, weighted, weights_of
 from shardwise.global_tensor.partial_loss import Form, Term
 from shardwise.global_tensor.scope import LocalBatch, scope
+from shardwise.global_tensor.tensor import placement_of
 from shardwise.nn.input_check import samples_of
 from shardwise.nn.mesh_state import MeshState, mesh_state_of
 from shardwise.train.boxes import local
@@ -172,7 +173,8 @@ class _Run:
             marked = batch if self._is_divided else as_local_batch(batch, piece.rows, copies)
             piece.is_marked = bool(batch_shard_in(marked))
             loss = _loss(self.model, marked, self.compute_loss)
-        return loss, terms_of(loss)
+        is_unseen = not piece.is_marked and placement_of(loss) is None  # as from a submodule, on a list of texts
+        return loss, None if is_unseen else terms_of(loss)
 
 
 def _run_all(model: nn.Module, state: MeshState, count: int, loss_of: Callable[[int], Tensor]) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from shardwise.distributed.axis_group import AxisGroup
 from shardwise.distributed.batch_split import count_rows
 from shardwise.global_tensor import as_local_batch, batch_shard_in, checksum
+from shardwise.global_tensor.checks import check_same_op
 from shardwise.global_tensor.loss_weights import over_replicas
 from shardwise.global_tensor.scope import LocalBatch, scope
+from shardwise.nn.mesh_hooks import entry_names
 from shardwise.nn.mesh_state import MeshState
 from shardwise.nn.sharded import map_nested
 from shardwise.tensors.module_tree import takes_cache
@@ -21,32 +23,77 @@ from shardwise.tensors.module_tree import takes_cache
 def wrap_forward(model: nn.Module, state: MeshState) -> None:
     forward, device_type = model.forward, torch.device(state.device).type
     has_cache = takes_cache(model)
+    if state.mesh.dp > 1:
+        batches = _OwnBatches(state)
+        for module in model.modules():
+            for name in entry_names(module) - ({"forward"} if module is model else set()):
+                setattr(module, name, batches.watched(module, getattr(module, name)))
+        forward = batches.watched(model, forward, gives_loss=True)
 
     @functools.wraps(forward)
     def step(*args: Any, **kwargs: Any) -> Any:
-        trains = torch.is_grad_enabled()
-        if trains and has_cache and len(args) < 2 and kwargs.get("past_key_values") is None:
+        if torch.is_grad_enabled() and has_cache and len(args) < 2 and kwargs.get("past_key_values") is None:
             kwargs.setdefault("use_cache", False)
         with torch.autocast(device_type, torch.bfloat16) if state.is_autocast else contextlib.nullcontext():
-            if trains and state.mesh.dp > 1 and not state.replicas.is_accumulating:
-                return _on_replicas(forward, args, kwargs, state.mesh.dp_group)
             return forward(*args, **kwargs)
 
     model.forward = step
 
 
-def _on_replicas(forward: Callable[..., Any], args: Any, kwargs: Any, replicas: AxisGroup) -> Any:
-    """Unless the batch is divided or the same on all, each replica has loaded its own local batch of it."""
-    rows = batch_shard_in((args, kwargs))
-    if (rows and rows.group) or len(set(map(tuple, replicas.gather_objects(checksum((args, kwargs)))))) == 1:
-        return forward(*args, **kwargs)
-    scope.batch = LocalBatch(count_rows((*args, kwargs)), replicas, constants=given_counts(kwargs))
-    args, kwargs = as_local_batch((args, kwargs), scope.batch.rows)
-    output = forward(*args, **kwargs)
-    if (loss := loss_in(output)) is None or not loss.requires_grad:
+class _OwnBatches:
+    """Unless a batch is divided or the same on all, each replica has loaded its own local batch of it.
+
+    The user may give it to any method of any module. The outermost call marks its rows.
+    """
+
+    def __init__(self, state: MeshState) -> None:
+        self._state, self._replicas = state, state.mesh.dp_group
+        self._is_open = self._was_same = False
+
+    def watched(self, module: nn.Module, method: Callable[..., Any], gives_loss: bool = False) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            is_inside = self._is_open and (self._was_same or not gives_loss)
+            if is_inside or not torch.is_grad_enabled() or self._state.replicas.is_accumulating:
+                return method(*args, **kwargs)
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(run)(*args, **kwargs)
+            return self._call(module, method, gives_loss, args, kwargs)
+
+        return run
+
+    def _call(self, module: nn.Module, method: Callable[..., Any], gives_loss: bool, args: Any, kwargs: Any) -> Any:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.ndim]
+        is_repeated = torch._C._current_graph_task_id() != -1  # checkpointed layers run again in backward
+        if is_repeated or not tensors or not any(each.requires_grad for each in nn.Module.parameters(module)):
+            return method(*args, **kwargs)
+        rows, former = batch_shard_in(tensors), scope.batch
+        is_own = not rows.group and gives_loss if rows else self._differ(tensors, gives_loss)
+        self._was_same = not rows and not is_own
+        if is_own:
+            scope.batch = LocalBatch(count_rows((*args, kwargs)), self._replicas, constants=given_counts(kwargs))
+            args, kwargs = as_local_batch((args, kwargs), scope.batch.rows)
+        batch, was_open, self._is_open = scope.batch, self._is_open, True
+        batch.open_calls += 1
+        try:
+            output = method(*args, **kwargs)
+        finally:
+            self._is_open = was_open
+            batch.open_calls -= 1
+        if is_own and gives_loss and (loss := loss_in(output)) is not None and loss.requires_grad:
+            overall = over_replicas(loss, self._replicas)
+            output = map_nested(output, lambda each: overall if each is loss else each)
+        if not former.is_differentiated:  # one loss may be made from several calls
+            batch.is_mixed |= former.is_mixed
+            batch.is_scaled |= former.is_scaled
         return output
-    overall = over_replicas(loss, replicas)
-    return map_nested(output, lambda each: overall if each is loss else each)
+
+    def _differ(self, tensors: list[Tensor], is_model: bool) -> bool:
+        """What the model has made of a common batch may differ too, by dropout."""
+        if not is_model:
+            check_same_op([self._replicas], "a call of a submodule or a method, with gradients")
+        given = [each for each in tensors if is_model or not (self._was_same and each.grad_fn)]
+        return len(set(map(tuple, self._replicas.gather_objects(checksum(given))))) > 1
 
 
 def given_counts(kwargs: Mapping[str, Any]) -> set[float]:
