@@ -1,7 +1,11 @@
 """Pipeline stages in training."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import shardwise as sw
@@ -114,6 +118,32 @@ def the_stages_draw_the_same_noise(_folder):
     assert "parameter groups" in refusal(sw.train.prepare, model, lambda _: SGD(groups))
 
 
+class Drawing(Denoising):
+    drawn = ()
+
+    def forward(self, x):
+        x = self.layers[1](self.layers[0](x + (noise := random.random() + np.random.rand())))
+        self.drawn += noise, random.random(), np.random.rand()
+        return (x - noise).square().mean()
+
+
+@scenarios.on(2)
+def the_stages_share_pythons_and_numpys_generators(_folder):
+    mesh, x = sw.Mesh(pp=2), torch.zeros(3, 4)
+    model = sw.parallelize(whole := Drawing(), mesh=mesh, example_inputs=x + 1)
+
+    def loss_of(model, x):
+        return model(x + (shift := random.random())) - shift**2
+
+    transformers.set_seed(mesh.rank)
+    assert abs(sw.train.forward_backward(model.train(), [x] * 3, compute_loss=loss_of, weight=len)) < 1e-6
+    assert len(set(model.drawn)) == 9 * mesh.pp_rank
+    assert len(set(rank_context().world.gather_objects((random.random(), np.random.rand())))) == 1
+    with torch.no_grad():
+        runs = [(transformers.set_seed(0), each.eval()(x), random.random())[2] for each in (model, whole)]
+    assert runs[0] == runs[1]
+
+
 @scenarios.on(4)
 def a_fault_leaves_no_gradient_behind_zero_2(_folder):
     _, model, _ = on_mesh(build("llama"), dp=2, pp=2, zero=2)
@@ -167,3 +197,27 @@ def test_a_stage_holds_what_it_needs():
 def test_what_cannot_be_cut_is_refused(way, count, message):
     with pytest.raises(sw.ShardwiseError, match=message):
         stages_of(Stack(way), count)
+
+
+class Remembering(Stack):
+    """What it writes after its last layer is read by the next call."""
+
+    def __init__(self, way):
+        super().__init__(way)
+        self.steps = 0
+        self.register_buffer("queue", torch.zeros(1 << 17))
+
+    def forward(self, given):
+        shift = {"queue": self.queue[0], "steps": self.steps > 1000}.get(self.way, 0)
+        output = super().forward(given + shift) + self.queue[1] + self.steps
+        if self.training:
+            self.steps += 1
+            self.queue += 1
+        return output
+
+
+def test_state_that_a_later_stage_writes():
+    assert stages_of(Remembering("read last"), 2).holders["queue"][0] == 1
+    for name in ("queue", "steps"):
+        with pytest.raises(sw.ShardwiseError, match=f"Stage 0 of Remembering would read {name}"):
+            stages_of(Remembering(name), 2)

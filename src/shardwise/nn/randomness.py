@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import pickle
 import random
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,17 @@ from shardwise.nn.input_check import Samples, check_alike
 # While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.
 _TAG, _SPLIT = 0x5357 << 48, 1 << 47
 _BETWEEN_REPLICAS = 0x9E3779B1
+
+
+def other_states() -> bytes:
+    """Of Python's and NumPy's generators."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def set_other_states(states: bytes) -> None:
+    of_python, of_numpy = pickle.loads(states)
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
 
 
 @dataclass(frozen=True)
@@ -78,13 +91,18 @@ class RngTracker:
 
         `trail` has the states at the start and after each call of a module. It is followed, and then extended.
         """
-        calls = itertools.count()
+        calls, known = itertools.count(), len(trail)
 
         def follow(*_: object) -> None:
-            if (call := next(calls)) < len(trail):
-                self.set_states(trail[call])
-            else:
-                states = self.states()
+            if (call := next(calls)) < known:
+                self.set_states(trail[call][1:])
+                set_other_states(trail[call][0])
+            if call == known - 1 and torch.is_grad_enabled():  # or it would draw the first stage's next numbers
+                random.seed(seed := zlib.crc32(trail[0][1]) ^ self.mesh.pp_rank)
+                np.random.seed(seed)
+                trail.pop()
+            if call >= len(trail):
+                states = [other_states(), *self.states()]
                 trail.append(trail[-1] if trail[-1:] == [states] else states)  # a repeat is pickled only once
 
         with contextlib.ExitStack() as hooks:

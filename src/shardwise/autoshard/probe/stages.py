@@ -2,24 +2,30 @@
 
 import contextlib
 import functools
+import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.autoshard.modules.stage import Carried, Stage, Stages, withhold
-from shardwise.autoshard.probe.calls import Call, headline
+from shardwise.autoshard.probe.calls import Call, cloned, headline
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.errors import InvalidArgument
+from shardwise.nn.randomness import other_states, set_other_states
 from shardwise.sharding.ranges import Dealer
-from shardwise.sharding.regions import paths_above
+from shardwise.sharding.regions import join, paths_above
 from shardwise.tensors.module_tree import copy_structure, named_tensors, repeated_layers, replace_tensors
 
 _Case = tuple[Call, bool]  # with whether the model is in training mode
-_MOST_STATE = 1 << 16  # a larger buffer is taken for a constant
+_State = Mapping[str, Any]
+_OnCall = Callable[[str], Any]
+_NONE: _State = {}
+_POISON = (1 << 30) + 1  # past any count of steps
 
 
 class _Listed(NamedTuple):
@@ -34,7 +40,7 @@ class _Use(NamedTuple):
     """What the trials of one stage showed."""
 
     needed: set[str]  # weights
-    stale: set[str]  # buffers that it leaves otherwise than the whole model does
+    stale: set[str]  # buffers and attributes that it leaves otherwise than the whole model does
     called: set[str]  # modules
 
 
@@ -46,7 +52,11 @@ def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
         raise InvalidArgument(f"pp is {count}, but {kind} has {len(order)} listed layers that run once each. Lower it.")
     layers = [order[run.start : run.stop] for run in Dealer([1] * count).deal(len(order))]
     tensors = _list_tensors(skeleton, layers)
-    uses = _try_stages(_Trial(model, [order], calls), layers, [each for each in tensors if each.is_weight], kind)
+    generators = other_states()
+    try:
+        uses = _try_stages(_Trial(model, [order], calls), layers, [each for each in tensors if each.is_weight], kind)
+    finally:
+        set_other_states(generators)
     return Stages(layers, {name: _holders(each, uses) for each in tensors for name in each.names})
 
 
@@ -62,7 +72,7 @@ def _list_tensors(skeleton: nn.Module, layers: list[list[str]]) -> list[_Listed]
 
 def _try_stages(trial: "_Trial", layers: list[list[str]], weights: list[_Listed], kind: str) -> list[_Use]:
     """`trial` starts with the whole model as one stage, whose result the last of `layers` must give."""
-    expected, expected_buffers = trial.run(0), trial.buffers
+    expected, expected_state = trial.run(0), trial.state
     trial.layers, uses = layers, []
     for stage in range(len(layers)):
         called: set[str] = set()
@@ -79,7 +89,14 @@ def _try_stages(trial: "_Trial", layers: list[list[str]], weights: list[_Listed]
         spared = _spare(_spare([], of_other_stages, works), outside_layers, works)
         trial.run(stage, spared)
         needed = {name for each in weights for name in each.names} - set(spared)
-        uses.append(_Use(needed, _differing(trial.buffers, expected_buffers), called))
+        stale = {key[0]: each for key, each in expected_state.items() if not _is_same(trial.state.get(key), each)}
+        for name in () if not stale or works(spared, stale) else stale:
+            if not works(spared, {name: stale[name]}):
+                raise InvalidArgument(
+                    f"Stage {stage} of {kind} would read {name}, which another stage changes. The stages overlap their "
+                    "micro-batches, so it would see an old value. Use pp=1."
+                )
+        uses.append(_Use(needed, set(stale), called))
         trial.carried = outputs
     if not _are_equal(outputs, expected):
         raise InvalidArgument(
@@ -103,56 +120,85 @@ class _Trial:
 
     def __init__(self, model: nn.Module, layers: list[list[str]], calls: list[Call]) -> None:
         self._model, self.layers = model, layers
-        self.buffers: dict[tuple[str, int], Tensor] = {}  # as the last run left them, by name and case
+        self.state: dict[tuple[str, int], Any] = {}  # what calls change, as the last run left it, by name and case
+        self._written: set[str] | None = None  # its names
         self._cases = [(call, is_training) for call in calls for is_training in (False, True)]
         self._cases = [case for case in self._cases if not case[1] or self._repeats(case)]
         self.carried: list[Carried] = [{} for _ in self._cases]
+        self.run(0)
+        before = _state_of(model)
+        self._written = {name for (name, _), each in self.state.items() if not _is_same(before.get(name), each)}
 
-    def run(self, stage: int, without: list[str] | None = None, on_call: Callable[[str], Any] = str) -> list[Any]:
+    def run(self, stage: int, without: Sequence[str] = (), stale: _State = _NONE, on_call: _OnCall = str) -> list[Any]:
         cases = zip(self._cases, self.carried, strict=True)
-        results = [self._run(case, carried, stage, without or [], on_call) for case, carried in cases]
-        self.buffers = {(name, at): each for at, (_, buffers) in enumerate(results) for name, each in buffers.items()}
+        results = [self._run(case, carried, stage, without, stale, on_call) for case, carried in cases]
+        self.state = {(name, at): each for at, (_, state) in enumerate(results) for name, each in state.items()}
         return [output for output, _ in results]
 
-    def gives(self, outputs: list[Any], stage: int, without: list[str]) -> bool:
+    def gives(self, outputs: list[Any], stage: int, without: list[str], stale: _State = _NONE) -> bool:
         with contextlib.suppress(Exception):
-            return _are_equal(self.run(stage, without), outputs)
+            return _are_equal(self.run(stage, without, stale), outputs)
         return False
 
     def _repeats(self, case: _Case) -> bool:
         with contextlib.suppress(Exception):
-            return _are_equal(*(self._run(case, {}, 0, [], str)[0] for _ in range(2)))
+            return _are_equal(*(self._run(case, {}, 0, [], {}, str)[0] for _ in range(2)))
         return False
 
-    def _run(self, case: _Case, carried: Carried, index: int, without: list[str], on_call: Callable[[str], Any]) -> Any:
-        """The output, and the buffers that may have changed."""
-        model = replace_tensors(copy_structure(self._model), lambda _, each: each.clone() if _is_state(each) else each)
-        model.train(case[1])
+    def _run(
+        self, case: _Case, carried: Carried, index: int, without: Sequence[str], stale: _State, on_call: _OnCall
+    ) -> Any:
+        """The output, and the state that may have changed. That in `stale` starts with wrong values."""
+
+        def is_written(name: str) -> bool:
+            return self._written is None or name in self._written
+
+        def own(name: str, tensor: Tensor) -> Tensor:
+            return tensor.clone() if is_written(name) and not isinstance(tensor, nn.Parameter) else tensor
+
+        model = replace_tensors(copy_structure(self._model), own).train(case[1])
+        for name, value in stale.items():
+            is_flag = torch.as_tensor(value).dtype == torch.bool
+            path, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(path), attribute, value if is_flag else value + _POISON)
         withhold(model, without)
-        stage, forward, buffers = Stage(model, self.layers, index), model.forward, dict[str, Tensor]()
+        stage, forward, state = Stage(model, self.layers, index), model.forward, dict[str, Any]()
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            _seed(0)
             output = stage.run(forward, args, kwargs, carried)
-            buffers.update({name: each.clone() for name, each in model.named_buffers() if _is_state(each)})
+            state.update(cloned({name: each for name, each in _state_of(model).items() if is_written(name)}))
             return output
 
         model.forward = run
         for path, module in model.named_modules():
             module.register_forward_pre_hook(functools.partial(_calling, on_call, path))
-        for seed, name in enumerate(name for names in self.layers for name in names):
+        for seed, name in enumerate((name for names in self.layers for name in names), 1):
             # So that dropout draws the same numbers whether or not the earlier layers ran.
-            model.get_submodule(name).register_forward_hook(
-                functools.partial(_calling, torch.default_generator.manual_seed, seed)
-            )
-        return case[0].run(model), buffers
+            model.get_submodule(name).register_forward_hook(functools.partial(_calling, _seed, seed))
+        return case[0].run(model), state
 
 
-def _is_state(tensor: Tensor) -> bool:
-    return not isinstance(tensor, nn.Parameter) and tensor.numel() <= _MOST_STATE
+def _seed(seed: int) -> None:
+    for each in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+        each(seed)
 
 
-def _differing(ours: dict[tuple[str, int], Tensor], theirs: dict[tuple[str, int], Tensor]) -> set[str]:
-    return {key[0] for key in ours.keys() & theirs.keys() if not _is_equal(ours[key], theirs[key])}
+def _state_of(model: nn.Module) -> _State:
+    """Buffers, and attributes that are numbers or tensors."""
+    return {
+        join(path, name): each
+        for path, module in model.named_modules()
+        for name, each in (vars(module) | module._buffers).items()
+        if isinstance(each, Tensor | int | float) and name != "training"
+    }
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    are_tensors = isinstance(ours, Tensor) and isinstance(theirs, Tensor)
+    if are_tensors and not theirs.is_meta and theirs.layout == torch.strided:
+        return bool(ours.dtype == theirs.dtype and _is_equal(ours, theirs))
+    return are_tensors or (type(ours) is type(theirs) and bool(ours == theirs))
 
 
 def _calling(function: Callable[[Any], Any], argument: Any, *_hook_arguments: Any) -> None:

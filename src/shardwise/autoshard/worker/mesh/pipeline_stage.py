@@ -19,6 +19,7 @@ from shardwise.global_tensor.scope import is_called_by_script
 from shardwise.global_tensor.tensor import from_local
 from shardwise.nn.input_check import Samples, check_alike, samples_of
 from shardwise.nn.mesh_state import MeshState
+from shardwise.nn.randomness import other_states, set_other_states
 from shardwise.nn.sharded import ShardedTensor, full_tensors, map_nested, shards_of, up_to_date
 from shardwise.nn.sharded.placements import Shard
 from shardwise.sharding.regions import paths_above
@@ -38,6 +39,7 @@ class _Message(NamedTuple):
     tensors: list[Tensor]
     samples: Samples  # of what the first stage gave the model
     trail: list[list[bytes]]  # see `RngTracker.continuing`
+    generators: bytes  # Python's and NumPy's, as the first stage had them before compute_loss
 
 
 @dataclass
@@ -120,7 +122,9 @@ class StageRunner:
         self.neighbours.flush()
         fault, self._fault, self._is_halted = self._fault, None, False
         told = fault if isinstance(fault, ShardwiseError | None) else ShardwiseError(f"A stage raised {fault!r}.")
-        for each in filter(None, [fault, *self._stages.gather_objects(told)]):
+        faults, generators = zip(*self._stages.gather_objects((told, other_states())), strict=True)
+        set_other_states(generators[0])  # so that the stages go on to shuffle alike
+        for each in filter(None, [fault, *faults]):
             raise each
 
     def _unless_in_loss(self, listing: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,25 +169,26 @@ class StageRunner:
             )
 
         self._between_neighbours(step := Pass(), work)
+        own = step.outputs[0] if self._stage.is_last and step.outputs else None, self._mesh_state.rng.all_states()
         self.finish()
-        own = step.outputs[0] if self._stage.is_last else None, self._mesh_state.rng.states()
         output, states = self._stages.gather_objects(own)[-1]
-        self._mesh_state.rng.set_states(states)
+        self._mesh_state.rng.set_all_states(*states)
         return _on(self._mesh_state.device, output)
 
     def _between_neighbours(self, step: Pass, work: Callable[[], None]) -> None:
-        came = self.neighbours.receive(-1) if self._stages.index else _Message({}, [], {}, [])
+        came = self.neighbours.receive(-1) if self._stages.index else _Message({}, [], {}, [], other_states())
         self._is_halted |= came is None
         if not self._is_halted:
             device = self._mesh_state.device
             step.inputs = [each.detach().to(device).requires_grad_(each.requires_grad) for each in came.tensors]
             step.carried = tree_map_only(_Slot, functools.partial(self._restored, step.inputs), came.outline)
             step.samples, step.trail, self._pass = came.samples, came.trail, step
+            set_other_states(came.generators)
             self._attempt(work)
             self._pass = None
         if not self._stage.is_last:
-            message = _Message(step.carried, list(map(_copied, step.outputs)), step.samples, step.trail)
-            self.neighbours.send(1, None if self._is_halted else message)
+            message = step.carried, list(map(_copied, step.outputs)), step.samples, step.trail
+            self.neighbours.send(1, None if self._is_halted else _Message(*message, came.generators))
 
     def _restored(self, inputs: Sequence[Tensor], slot: _Slot) -> Any:
         context = self._mesh_state.mesh.context
