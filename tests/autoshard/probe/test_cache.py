@@ -8,7 +8,6 @@ import time
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional
 from transformers.models.llama import modeling_llama
@@ -21,13 +20,9 @@ from support import custom
 from support.models import PROMPT, assert_close, tiny
 
 OWN_CODE = """
+from pathlib import Path
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-
-SOFTMAX = False
-
-def between(x):
-    return x.softmax(-1) if SOFTMAX else x.relu()
 
 class OwnConfig(PreTrainedConfig):
     model_type = "own"
@@ -41,7 +36,8 @@ class OwnModel(PreTrainedModel):
         self.post_init()
 
     def forward(self, input_ids):
-        return self.down(between(self.up(self.table(input_ids))))
+        x = self.up(self.table(input_ids))
+        return self.down(x.softmax(-1) if Path(self.config.switch).read_text() == "softmax" else x.relu())
 """
 
 
@@ -137,22 +133,14 @@ def test_arguments_count_and_weights_do_not(small):
         assert probe_key(small) is None
 
 
-def test_a_models_own_code_counts(tmp_path, probes, monkeypatch):
-    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}
-    settings = {"model_type": "own", "auto_map": classes, "architectures": ["OwnModel"]}
+def test_a_models_own_code_may_read_files(tmp_path):
+    classes, switch = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}, tmp_path / "switch"
+    settings = {"model_type": "own", "auto_map": classes, "architectures": ["OwnModel"], "switch": str(switch)}
     (tmp_path / "config.json").write_text(json.dumps(settings))
-
-    def is_split():
-        return "down" in read_plan(sw.plan(tmp_path, tp=2, trust_remote_code=True)).regions
-
     (tmp_path / "own.py").write_text(OWN_CODE)
-    assert is_split() and is_split() and len(probes) == 1
-    config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True)
-    with monkeypatch.context() as patch:
-        patch.setattr(sys.modules[type(config).__module__], "SOFTMAX", True)
-        assert not is_split()
-    (tmp_path / "own.py").write_text(OWN_CODE.replace("x.relu()", "x.softmax(-1)"))
-    assert not is_split()
+    for text, is_split in [("relu", True), ("softmax", False)]:
+        switch.write_text(text)
+        assert ("down" in read_plan(sw.plan(tmp_path, tp=2, trust_remote_code=True)).regions) == is_split
 
 
 @pytest.mark.exhaustive

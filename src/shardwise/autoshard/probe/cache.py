@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from shardwise.autoshard.modules.code_search import CodeSearch, home_of, names_in
 from shardwise.autoshard.modules.state import is_plain
-from shardwise.autoshard.probe.value_hash import REMOTE_CODE, Unhashable, ValueHash
+from shardwise.autoshard.probe.value_hash import Unhashable, ValueHash
 from shardwise.checkpoint.code_version import code_version
 from shardwise.checkpoint.result_cache import kept
 from shardwise.nn.watch import Operation
@@ -84,10 +84,8 @@ def _code_hashes(module: nn.Module, homes: set[str]) -> Iterator[str]:
         settings = {name: each for name, each in vars(kind).items() if name in search.names and is_plain(each)}
         yield hashed(kind, ValueHash.add, settings)
     for function in search.functions:
-        is_remote = home_of(function).startswith(REMOTE_CODE)
         for name in sorted(function.__globals__.keys() & names_in(function)):
-            value = function.__globals__[name]
-            if is_plain(value) or (is_remote and isinstance(value, ModuleType)):
+            if is_plain(value := function.__globals__[name]):
                 yield hashed((home_of(function), name), ValueHash.add, value)
 
 
@@ -98,9 +96,7 @@ def _with_files(homes: set[str]) -> set[str]:
     return {name for name in outside if getattr(sys.modules.get(name), "__file__", None)}
 
 
-def _source_of(module: ModuleType) -> tuple[str, str, list[str]]:
+def _source_of(module: ModuleType) -> tuple[str, str, str]:
     path = Path(str(module.__file__))
-    # A model's own code may import the files beside it only once it runs.
-    files = sorted(path.parent.glob("*.py")) if module.__name__.startswith(f"{REMOTE_CODE}.") else [path]
-    digests = [hashlib.sha256(each.read_bytes()).hexdigest() for each in files if each.suffix == ".py"]
-    return module.__name__, str(vars(module).get("__version__")), digests
+    digest = hashlib.sha256(path.read_bytes()).hexdigest() if path.suffix == ".py" else ""
+    return module.__name__, str(vars(module).get("__version__")), digest

@@ -18,7 +18,6 @@ from shardwise.autoshard.modules.state import PLAIN, is_plain
 from shardwise.global_tensor.torch_ops import bytes_of
 from shardwise.nn.watch import origin_of
 
-REMOTE_CODE = "transformers_modules"  # the package into which transformers copies a model's own code
 _BY_REPR = {*PLAIN, range, torch.Size, torch.device, torch.layout, torch.memory_format, type(...)}
 _DEPENDENCIES = ("huggingface_hub", "numpy")  # of transformers, whose configs hold their functions and scalars
 _SALTED = "_original_object_hash"  # of a generation config: a hash() of its fields, which differs in every process
@@ -116,10 +115,7 @@ class ValueHash:
         self._add_all("function", self._home(home_of(function)), function.__code__)
         held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for each in (*held, *map(cell_contents, function.__closure__ or ())):
-            if home_of(function).startswith(REMOTE_CODE):
-                self.add(each)
-            else:
-                self.add_code(each)
+            self.add_code(each)
 
     def _add_reduced(self, value: Any) -> None:
         """By what a copy of it would be made from."""
@@ -136,8 +132,8 @@ class ValueHash:
         return apart.hexdigest()
 
     def _home(self, module: str) -> str:
-        """The user's own code can read anything, such as a file or a variable of a notebook."""
-        if origin_of(module) == "user" and module.partition(".")[0] not in (REMOTE_CODE, *_DEPENDENCIES):
+        """The user's or a checkpoint's own code can read anything, such as a file or a variable of a notebook."""
+        if origin_of(module) == "user" and module.partition(".")[0] not in _DEPENDENCIES:
             raise Unhashable
         self.homes.add(module)
         return module
