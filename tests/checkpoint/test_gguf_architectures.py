@@ -137,3 +137,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(case, keys, changes, named, 
     tensors = {name: tensor for name, tensor in (tensors | changes).items() if tensor is not None}
     with pytest.raises(sw.ShardwiseError, match=named):
         sw.LLM(write(tmp_path / "model.gguf", metadata, tensors))
+
+
+@pytest.mark.parametrize(("base", "window"), [(1e4, 4096), (1e6, None)])
+def test_the_first_mistral_has_the_window_that_its_files_leave_out(base, window, tmp_path):
+    sizes = {"block_count": 32, "context_length": 32768, "embedding_length": 4096, "feed_forward_length": 14336}
+    attention = {"head_count": 32, "head_count_kv": 8, "layer_norm_rms_epsilon": 1e-5}
+    keys = sizes | {f"attention.{key}": each for key, each in attention.items()} | {"rope.freq_base": base}
+    metadata = {"general.architecture": "llama"} | {f"llama.{key}": each for key, each in keys.items()}
+    path = write(tmp_path / "model.gguf", metadata, {"token_embd.weight": np.zeros((8, 4096), np.float32)})
+    assert {each.window for each in describe(ModelSource(str(path)).read_config({})).mixers.values()} == {window}

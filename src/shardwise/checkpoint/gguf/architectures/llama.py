@@ -29,6 +29,7 @@ _LLAMA4 = NAMES | {
     **mlp_names("_shexp", "L.feed_forward.shared_expert"),
 }
 _PHI3 = NAMES | {"attn_qkv": "L.self_attn.qkv_proj", "ffn_up": "L.mlp.gate_up_proj"}
+_MISTRAL_V01 = (4096, 14336, 10_000, "default")
 
 
 def llama(keys: Keys) -> Original:
@@ -40,6 +41,9 @@ def llama(keys: Keys) -> Original:
     if keys.left.get("expert_count"):
         settings |= window | experts(keys) | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
         return Original(settings, _MIXTRAL, steps)
+    # Files of Mistral 7B v0.1 and its fine-tunes state none. Later models of that shape have another base.
+    if (settings["hidden_size"], settings["intermediate_size"], rope["rope_theta"], rope["rope_type"]) == _MISTRAL_V01:
+        window["sliding_window"] = window["sliding_window"] or 4096
     if window["sliding_window"]:
         settings |= window | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
     else:
