@@ -197,6 +197,14 @@ def test_operations_mean_what_they_do_in_torch(trier_on_three, function):
     assert all(a.equal(b) for a, b in zip(ours, theirs, strict=True) if not a.is_floating_point())
 
 
+@pytest.mark.parametrize("divide", [lambda _, x, y: x // y, lambda _, x, y: x % y, lambda _, x, y: x.fmod(y)])
+def test_an_integer_division_by_zero_is_refused(trier_on_three, divide):
+    x = torch.tensor([7, -7])
+    assert trier_on_three(x, divide, torch.tensor([2, -3])).equal(divide(None, x, torch.tensor([2, -3])))
+    with pytest.raises(ValueError, match="by zero"):
+        trier_on_three(x, divide, torch.tensor([2, 0]))
+
+
 def test_plain_arguments_and_shapes_choose_the_program(trier_on_three):
     def scaled(_, x, factor):
         return x * torch.as_tensor(factor)

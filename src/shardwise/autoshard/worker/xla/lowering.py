@@ -30,6 +30,14 @@ class Bound(NamedTuple):
             raise InvalidArgument(f"The id or index {index} is outside a table or an axis of {self.size} entries.")
 
 
+class _NoZeros(Bound):
+    """For whether each integer divisor is 0. XLA would give -1 as the quotient."""
+
+    def check(self, lowest: int, highest: int) -> None:
+        if highest:
+            raise InvalidArgument("The module divides an integer by zero.")
+
+
 class Lowering:
     def __init__(self, call: str, graph: GraphModule) -> None:
         self._call, self._graph = call, graph
@@ -57,7 +65,7 @@ class Lowering:
         self.bounds, extremes = [], []
         for node in self._steps:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            for indices, bound in _indexing(operations.name_of(node), args):
+            for indices, bound in _demands(node, args):
                 if indices.size:
                     self.bounds.append(bound)
                     extremes.append(jnp.stack([indices.min(), indices.max()]))
@@ -85,8 +93,12 @@ class Lowering:
         return operations.apply(node, args, kwargs)
 
 
-def _indexing(name: str, args: Sequence[Any]) -> Iterator[tuple[Any, Bound]]:
-    if name == "embedding":
+def _demands(node: Node, args: Sequence[Any]) -> Iterator[tuple[Any, Bound]]:
+    name = operations.name_of(node)
+    if name in ("div", "fmod", "remainder") and node.meta["val"].numel() and not node.meta["val"].is_floating_point():
+        if not isinstance(args[1], int) or not args[1]:
+            yield jnp.equal(args[1], 0).astype(jnp.int32), _NoZeros(0, 1)
+    elif name == "embedding":
         yield args[1], Bound(0, len(args[0]))
     elif name in ("gather", "index_select", "scatter", "scatter_add"):
         yield args[2], Bound(0, (args[0].shape or (1,))[args[1]])
