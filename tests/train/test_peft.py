@@ -49,7 +49,7 @@ def logits(model, batch):
 
 
 @scenarios.on(2)
-def lora_fa_sees_whole_matrices(_folder):
+def lora_fa_sees_whole_matrices(folder):
     def make(model):
         return lambda _: create_lorafa_optimizer(model, r=4, lora_alpha=6, lr=0.01)
 
@@ -58,8 +58,12 @@ def lora_fa_sees_whole_matrices(_folder):
     assert "PeftModel.from_pretrained" in refusal(split.load_adapter, "any")
     model = wrapped(split, settings)
     (model, optimizer), reference = sw.train.prepare(model, make(model)), make(whole)(None)
-    for _ in range(3):
+    for index in range(5):
         assert_same(step(model, optimizer, batch, mesh), step(whole, reference, batch), 1e-4)
+        if index in (1, 2):
+            sw.train.save_checkpoint(model, optimizer, folder)
+            optimizer.state.clear()
+            sw.train.load_checkpoint(model, optimizer, folder)
     for zero in (1, 2):
         model = wrapped(sw.parallelize(build("llama"), mesh=sw.Mesh(dp=2)), settings)
         assert "names for each parameter" in refusal(sw.train.prepare, model, make(model), zero=zero)

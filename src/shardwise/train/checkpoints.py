@@ -63,7 +63,7 @@ def save_checkpoint(
     model, mesh = state.model, state.mesh
     barrier("save_checkpoint", timeout)
     weights, frozen = _weights(model, state)
-    held = OptimizerState(optimizer, model, mesh)
+    held = OptimizerState(optimizer, model, state)
     saved_state = {
         "optimizer": held.described(),
         "scheduler": scheduler and scheduler.state_dict(),
@@ -136,7 +136,7 @@ def load_checkpoint(
     _check_base(path, saved_state, frozen, state)
     if scheduler is not None:
         _check_scheduler(path, saved_state["scheduler"], scheduler)
-    held = OptimizerState(optimizer, model, mesh) if optimizer is not None else None
+    held = OptimizerState(optimizer, model, state) if optimizer is not None else None
     wanted = weights | (held.make_room(saved_state["optimizer"], stored) if held else {})
     read_chunks(path / _TENSORS, _chunked(wanted, state))
     if held:
