@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -37,19 +38,19 @@ def chunk_losses(model: Any, state: MeshState) -> None:
 
     Its own loss is computed in chunks too, where `split_loss` allows that and the logits would be large.
     """
-    if backbones(model):  # a partial, so that a copy of the model calls the copy
-        forward = functools.partial(_forward, model, model.forward, state)
+    if parts := backbones(model):  # a partial, so that a copy of the model calls the copy
+        forward = functools.partial(_forward, model, model.forward, parts, state)
         model.forward = functools.update_wrapper(forward, model.forward)
 
 
-def _forward(model: Any, forward: Callable[..., Any], state: MeshState, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(model: Any, forward: Any, parts: list[nn.Module], state: MeshState, /, *args: Any, **kwargs: Any) -> Any:
     targets, ranks = kwargs.pop(TARGETS, None), state.mesh.head_group.size
     call = functools.partial(forward, *args, **kwargs)
     if targets is not None:
-        backbone, output = _run_backbone(model, call)
+        backbone, output = _run_backbone(parts, call)
         return _token_losses(_Tail(model, call, backbone, output), output.last_hidden_state, targets, ranks)
-    if state.splits_loss and torch.is_grad_enabled() and _is_worth_chunking(model, kwargs, ranks):
-        return _with_own_loss(_Tail(model, call, *_run_backbone(model, call)), ranks)
+    if state.splits_loss and torch.is_grad_enabled() and _is_worth_chunking(model, parts, kwargs, ranks):
+        return _with_own_loss(_Tail(model, call, *_run_backbone(parts, call)), ranks)
     return call()
 
 
@@ -101,7 +102,7 @@ def _token_losses(tail: _Tail, hidden: Tensor, targets: Tensor, ranks: int) -> T
     return losses.new_zeros(targets.shape).masked_scatter(is_labelled, losses)
 
 
-def _is_worth_chunking(model: Any, kwargs: Mapping[str, Any], ranks: int) -> bool:
+def _is_worth_chunking(model: Any, parts: list[nn.Module], kwargs: Mapping[str, Any], ranks: int) -> bool:
     """And safe: a user's hook on the head or the backbone would see each chunk."""
     if not isinstance(labels := kwargs.get("labels"), Tensor) or "logits_to_keep" in kwargs:
         return False
@@ -112,7 +113,7 @@ def _is_worth_chunking(model: Any, kwargs: Mapping[str, Any], ranks: int) -> boo
         return False
     from transformers.loss.loss_utils import ForCausalLMLoss
 
-    modules = [model.get_output_embeddings(), *backbones(model)]
+    modules = [model.get_output_embeddings(), *parts]
     hooks = [hook for each in modules for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())]
     homes = {getattr(each, "func", each).__module__.partition(".")[0] for each in hooks}
     is_known = type(model).forward.__module__.startswith("transformers.") and homes <= {"shardwise"}
@@ -141,26 +142,28 @@ def _with_own_loss(tail: _Tail, ranks: int) -> Any:
     try:
         result = tail.run(hidden[:, :1].detach() * torch.nan)
         is_right = len(given) == 1 and given[0] is result.logits and not to_local(result.loss).isnan()
-    except Exception:  # it computes its loss by itself, and expects a logit for each label
+    except (ValueError, IndexError, RuntimeError) as error:  # its own loss expects a logit for each label
+        if re.search("out of memory|allocate memory", str(error)):  # all the logits would need more still
+            raise
         is_right = False
     finally:
         tail.model.loss_function = usual
     return dataclasses.replace(result, logits=None) if is_right else tail.run()
 
 
-def _run_backbone(model: Any, call: Callable[[], Any]) -> tuple[nn.Module, Any]:
+def _run_backbone(parts: list[nn.Module], call: Callable[[], Any]) -> tuple[nn.Module, Any]:
     def run(backbone: nn.Module, *args: Any, **kwargs: Any) -> None:
         patches.close()
         raise _BackboneDone(backbone, backbone.forward(*args, **kwargs))
 
     try:
         with contextlib.ExitStack() as patches:
-            patches.enter_context(_standing_in(backbones(model), run))
+            patches.enter_context(_standing_in(parts, run))
             call()
     except _BackboneDone as done:
         backbone, output = done.args
         return backbone, output
-    raise TypeError(f"{type(model).__name__} calls none of its submodels")
+    raise TypeError(f"The model calls none of its submodels, such as {type(parts[0]).__name__}")
 
 
 @contextlib.contextmanager

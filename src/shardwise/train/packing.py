@@ -40,13 +40,13 @@ class SequenceLosses:
         generator, classes = torch.Generator().manual_seed(0), model.config.get_text_config().vocab_size
         ids = [torch.randint(classes // 4, classes // 2, (size,), generator=generator) for size in _TRIAL_LENGTHS]
         first, second = (Example(each, each) for each in ids)
-        with torch.no_grad(), _evaluating(model):
+        with evaluating(model):
             expected = self._of_last([second])
             self.chunks = bool(backbones(model))
-            self.chunks = self.chunks and self._agrees(lambda: self._of_last([second]), expected)
+            self.chunks = self.chunks and agrees(model, lambda: self._of_last([second]), expected)
             self.packs = "position_ids" in inspect.signature(model.forward).parameters and not self._state.mesh.is_grid
             with self._poisoning(len(first.ids)):
-                self.packs = self.packs and self._agrees(lambda: self._of_last([first, second]), expected)
+                self.packs = self.packs and agrees(model, lambda: self._of_last([first, second]), expected)
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """One row if the model allows that, or else a padded row for each."""
@@ -88,14 +88,6 @@ class SequenceLosses:
     def _of_last(self, examples: list[Example]) -> Tensor:
         return self._by_token(self.batch(examples))[-1][:-1]
 
-    def _agrees(self, compute: Callable[[], Tensor], expected: Tensor) -> bool:
-        is_rounded = self._state.is_autocast or any(each.itemsize < 4 for each in self._model.parameters())
-        try:
-            agrees = bool((compute() - expected).abs().mean() <= (3e-2 if is_rounded else 1e-3) * expected.std())
-        except Exception:  # the model's code does not take such a call
-            agrees = False
-        return all(self._state.mesh.world.gather_objects(agrees))
-
     def _poisoning(self, tokens: int) -> contextlib.AbstractContextManager[Any]:
         """NaN shows even the faintest influence of the first tokens on a later sequence."""
 
@@ -116,12 +108,26 @@ def _next(labels: Tensor) -> Tensor:
     return functional.pad(labels[1:], (0, 1), value=IGNORED)
 
 
+def agrees(
+    model: Any, compute: Callable[[], Tensor], expected: Tensor, tolerance: float = 1e-3, autocast: bool = False
+) -> bool:
+    """On every rank. The tolerance is for float32."""
+    state = mesh_state_of(model)
+    is_rounded = autocast or state.is_autocast or any(each.itemsize < 4 for each in model.parameters())
+    try:
+        is_close = bool((compute() - expected).abs().mean() <= (3e-2 if is_rounded else tolerance) * expected.std())
+    except Exception:  # the model's code does not take such a call
+        is_close = False
+    return all(state.mesh.world.gather_objects(is_close))
+
+
 @contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: Any) -> Iterator[None]:
     training = [each for each in model.modules() if each.training]
     model.eval()
     try:
-        yield
+        with torch.no_grad():
+            yield
     finally:
         for each in training:
             each.training = True

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardwise.nn.mesh_state import mesh_state_of
+from shardwise.train.packing import agrees, evaluating
 
 _SPLIT = ("input_ids", "labels")
 
@@ -26,7 +27,6 @@ def as_rows(batch: dict[str, Any], collator: Any, count: int) -> dict[str, Any]:
     return dict(dataclasses.replace(collator, padding_free=False)(rows))
 
 
-@torch.no_grad()
 def keeps_sequences_apart(model: Any, autocast: bool) -> bool:
     """Whether a packed sequence gives the same results wherever it lies. Every rank makes the call."""
     config, state = model.config.get_text_config(), mesh_state_of(model)
@@ -34,17 +34,11 @@ def keeps_sequences_apart(model: Any, autocast: bool) -> bool:
         return False
     ids = torch.randint(config.vocab_size // 2, (1, 12), generator=torch.Generator().manual_seed(0)).to(state.device)
     positions = torch.tensor([[*range(5), *range(7)]], device=state.device)
-    training = [each for each in model.modules() if each.training]
-    model.eval()
 
     def log_probs(shift: int) -> Any:
         moved = ids.roll(shift, 1)
         output = model(input_ids=moved, position_ids=positions.roll(shift, 1), labels=moved, fused_lm_head=True)
         return output.log_probs[0]
 
-    second, first = log_probs(0)[5:], log_probs(-5)[:6]
-    for each in training:
-        each.training = True
-    is_rounded = autocast or any(each.itemsize < 4 for each in model.parameters())
-    agrees = bool((first - second).abs().mean() <= (3e-2 if is_rounded else 1e-4) * first.std())
-    return all(state.mesh.world.gather_objects(agrees))
+    with evaluating(model):
+        return agrees(model, lambda: log_probs(0)[5:], log_probs(-5)[:6], 1e-4, autocast)
