@@ -42,7 +42,7 @@ struct Fp8Weights {
           parts[v] = {block + v / kPerPanel * apart, v % kPerPanel};
           scales[v] = float_scales(matrix.scales, parts[v].block + kGroup * kPanel, parts[v].index) * kFp8Shortfall;
           if (v % kPerPanel || !span.is_first) return;
-          unrolled<9>([&](auto line) { __builtin_prefetch(parts[v].block + line * 64 + 4 * kPrefetchBytes / Panels, 0, 2); });
+          unrolled<9>([&](auto line) { __builtin_prefetch(parts[v].block + line * 64 + 4096 / Panels, 0, 2); });
         });
         _Pragma("GCC unroll 1") for (unsigned quad = 0; quad < kQuads; ++quad) {
           const float* x = span.x + (input + quad / 4 * kPanel) * Rows + quad % 4 * 4;

@@ -43,7 +43,7 @@ void pack_tile(const float* const* rows, int count, const Matrix& matrix, float*
   }
 }
 
-// A tile's panels lie far apart, so that each is one long stream: memory serves several streams faster than one.
+// A tile's panels lie far apart, so that each is one long stream.
 template <class Kernel, int Rows, int Panels>
 void multiply_panels(const TileSpan& span, const Matrix& matrix, int first, int last, float* y, size_t y_stride) {
   const int spacing = (last - first) / Panels;

@@ -4,7 +4,14 @@
 
 // Sums restart this often, which keeps rounding errors near those of a pairwise sum.
 constexpr int kSumLength = 256;
-constexpr int kPrefetchBytes = 1024;  // into L2: waiting for L1 would slow the stream down
+// How many streams of weights keep the memory busy. Zen 3 and Xeons want four. Zen 5 is fastest with one or two that
+// are prefetched further ahead, and only AMD's processors take the bfloat16 kernels by default.
+#ifdef __AVX512BF16__
+constexpr bool kFewStreams = true;
+#else
+constexpr bool kFewStreams = false;
+#endif
+constexpr int kPrefetchBytes = kFewStreams ? 4096 : 1024;  // into L2: waiting for L1 would slow the stream down
 
 // Whether the instruction set multiplies this format two inputs at a time, which rounds x to it.
 template <class Format>
@@ -90,8 +97,9 @@ __attribute__((noinline)) void multiply_tile(const TileSpan& span, const Matrix&
 
 template <class Format>
 struct Dense {
-  // At 7 or 8 rows on AVX-512, two streams of weights leave the memory idle part of the time.
   static constexpr int panels(int rows) {
+    if (kFewStreams) return kInPairs<Format> && rows <= 4 ? 1 : 2;
+    // At 7 or 8 rows on AVX-512, two streams of weights leave the memory idle part of the time.
     return rows > 6 && 3 * rows * kPerPanel <= kAccumulators ? 3 : panels_for(rows);
   }
 
