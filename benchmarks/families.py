@@ -1,13 +1,14 @@
-"""Measures the hybrid, expert and latent-attention families beside llama.cpp, on the same GGUF files."""
+"""Measures speed and memory beside llama.cpp, on GGUF files in real models' shapes."""
 
 import contextlib
+import itertools
 import random
 import re
 import time
 from functools import partial
 from pathlib import Path
 
-from engines import TOKEN_IDS
+from engines import JOBS, TOKEN_IDS
 from flags import parse_with_workspace, parser_for
 from measurers import fastest, start_engine, start_limits
 from pairs import interleave, report
@@ -39,21 +40,23 @@ def speed(name):
     path = file_of(name, SHAPES[name])
     with contextlib.ExitStack() as stack:
         ours, limit = stack.enter_context(start_ours(path)), stack.enter_context(start_limits(ARGUMENTS.workspace))
-        variants = {
-            f"llama.cpp{' flash' * flash}": stack.enter_context(
-                start_engine(ARGUMENTS.peers, "LlamaCpp", path, flash_attn=flash)
-            )
-            for flash in (False, True)
-        }
         ours("prefill")
-        for job in ARGUMENTS.jobs:
-            [(label, peer)] = fastest(variants, job, rounds=2).items()
-            samples = measure_in_turns({"ours": ours, label: peer} | ({"limit": limit} if job == "decode" else {}), job)
-            report(f"{name} {job}, tp={ARGUMENTS.tp} over {label}", samples["ours"], samples[label], "tokens/s")
-            if job == "decode":
-                gigabytes = 1e-9 * active_bytes(SHAPES[name], ARGUMENTS.type)
-                read = [gigabytes * each for each in samples["ours"]]
-                report("  active weights over the memory read limit", read, samples["limit"], "GB/s")
+        for sequences, jobs in itertools.groupby(ARGUMENTS.jobs, lambda job: JOBS[job].sequences):
+            start = partial(start_engine, ARGUMENTS.peers, "LlamaCpp", path, sequences=sequences)
+            with start(flash_attn=False) as plain, start(flash_attn=True) as flash:
+                for job in jobs:
+                    peer = fastest({"llama.cpp": plain, "llama.cpp flash": flash}, job, rounds=2)
+                    compare(name, job, {"ours": ours} | peer | ({"limit": limit} if job == "decode" else {}))
+
+
+def compare(name, job, running):
+    samples = measure_in_turns(running, job)
+    ours, limits = samples.pop("ours"), samples.pop("limit", None)
+    for label, theirs in samples.items():
+        report(f"{name} {job}, tp={ARGUMENTS.tp} over {label}", ours, theirs, "tokens/s")
+    if limits:
+        gigabytes = 1e-9 * active_bytes(SHAPES[name], ARGUMENTS.type)
+        report("  active weights over the memory read limit", [gigabytes * each for each in ours], limits, "GB/s")
 
 
 def hybrid():
@@ -86,27 +89,30 @@ def chat(name):
     report("  with the reply replaced", replaced, first, "s", digits=3)
 
 
-def memory():
-    path = file_of("gpt-oss-20b", gpt_oss_20b(layers=24))
+def memory(name):
+    path = file_of(name, gpt_oss_20b(layers=24) if name == "gpt-oss-20b" else SHAPES[name])
     Path("/proc/self/clear_refs").write_text("5")  # forgets this process's peak so far, such as from writing the file
     with sw.LLM(path, tp=ARGUMENTS.tp) as llm:
         llm.generate(random.choices(TOKEN_IDS, k=512), max_tokens=16, ignore_eos=True)
         statuses = [Path(f"/proc/{pid}/status").read_text() for pid in ("self", *(rank.pid for rank in llm.ranks))]
-    peaks = [1024e-9 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses]
-    parts, size = " + ".join(f"{peak:.2f}" for peak in peaks), path.stat().st_size / 1e9
-    print(f"gpt-oss-20b peak memory, caller and ranks: {parts} = {sum(peaks):.2f} GB, for a file of {size:.2f} GB")
+        weights = sum(rank.weight_bytes for rank in llm.ranks)
+    caller, *ranks = (1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses)
+    size = path.stat().st_size
+    shares = f"weights {weights / size:.2f}x, the ranks' whole peaks {sum(ranks) / size:.2f}x"
+    print(f"{name}, a file of {size / 1e6:.0f} MB: {shares}, and {caller / 1e6:.0f} MB in the caller")
 
 
 if __name__ == "__main__":
-    parts = {"only": ["speed", "hybrid", "chat", "memory"], "models": list(SHAPES), "jobs": ["decode", "prefill"]}
+    parts = {"only": ["speed", "hybrid", "chat", "memory"], "models": SHAPES, "jobs": ["decode", "prefill", "batch"]}
     parser = parser_for(__doc__, parts)
-    parser.add_argument("--type", choices=["Q4_0", "Q8_0"], default="Q4_0", help="Of the layers, except in gpt-oss.")
+    types = ["Q4_K_M", "Q6_K", "IQ4_XS", "Q4_0", "Q8_0"]
+    parser.add_argument("--type", choices=types, default=types[0], help="Of the files, except that of gpt-oss.")
     parser.add_argument("--tp", type=int, default=2)
     parser.add_argument("--chats", type=int, default=3, help="For each model.")
     ARGUMENTS = parse_with_workspace(parser)
     for part in ARGUMENTS.only:
-        if part in ("hybrid", "memory"):
-            globals()[part]()
+        if part == "hybrid":
+            hybrid()
             continue
         for model in ARGUMENTS.models:
             globals()[part](model)

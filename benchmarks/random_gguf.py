@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 _POOL_BLOCKS = 100_003  # a prime, so that rows don't repeat
 # Where a block has its float16 factors, if not just one at its start.
 _FACTORS = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210)}
+_FOR_SHORT_ROWS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0, Type.IQ4_XS: Type.IQ4_NL}
 
 
 def type_of(shape, name, mix):
@@ -18,13 +19,19 @@ def type_of(shape, name, mix):
         return Type.F32
     if shape.architecture == "gpt-oss":
         return Type.MXFP4 if "_exps" in name else Type.Q8_0
-    if name in ("token_embd.weight", "output.weight"):
+    kind = _wanted_type(shape, name, mix)
+    fits = shape.tensors[name][-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0
+    return kind if fits else _FOR_SHORT_ROWS[kind]
+
+
+def _wanted_type(shape, name, mix):
+    if name.endswith("token_embd.weight") or name == "output.weight":
         return Type.Q8_0 if mix in ("Q4_0", "Q8_0") else Type.Q6_K
-    if mix == "Q4_K_M":
-        layer, edge = int(name.split(".")[1]), shape.keys["block_count"] // 8
-        has_more_bits = layer < edge or layer >= 7 * edge or (layer - edge) % 3 == 2
-        return Type.Q6_K if has_more_bits and re.search("attn_v|ffn_down", name) else Type.Q4_K
-    return Type.Q5_K if mix == "IQ4_XS" and "attn_v" in name else Type[mix]
+    if mix == "Q4_K_M" and re.search(r"attn_v\.|attn_qkv|ffn_down", name):
+        layer, layers = int(name.split(".")[1]), shape.keys["block_count"]
+        has_more_bits = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+        return Type.Q6_K if has_more_bits else Type.Q4_K
+    return Type.Q5_K if mix == "IQ4_XS" and "attn_v" in name else Type[mix.removesuffix("_M")]
 
 
 def active_bytes(shape, mix):

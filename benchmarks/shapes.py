@@ -135,6 +135,7 @@ def glm_4_7_flash():
 
 
 SHAPES = {
+    "Llama-3.2-1B": llama_1b(),
     "Qwen3.5-4B": qwen3_5_4b(),
     "Qwen3.5-35B-A3B": qwen3_5_35b_a3b(),
     "gemma-4-E2B": gemma4_e2b(),
