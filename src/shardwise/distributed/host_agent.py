@@ -8,12 +8,10 @@ import platform
 import queue
 import select
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
-from functools import cache
+from concurrent.futures import Future, wait
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +21,7 @@ from shardwise.distributed.channel import Channel, listen, why_lost
 from shardwise.distributed.handshake import Gate, new_key, prove
 from shardwise.distributed.worker.process import Raised
 from shardwise.errors import HostLost, InvalidArgument, ShardwiseError
+from shardwise.threads import in_background
 
 T = TypeVar("T")
 _AT_WORK: Any = ...  # an agent sends it every second, since a download may rightly take hours
@@ -133,17 +132,13 @@ class AgentClient:
 
     def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """A thread takes the answer at once: the kernel would count one that lay unread as a cut link."""
-        channel, answer = self.connect(_Call(function, arguments)), Future[T]()
+        channel = self.connect(partial(_call, function, arguments))
 
-        def receive() -> None:
+        def receive() -> Any:
             with contextlib.closing(channel):
-                try:
-                    answer.set_result(self.answer_on(channel))
-                except Exception as error:
-                    answer.set_exception(error)
+                return self.answer_on(channel)
 
-        threading.Thread(target=receive, name="shardwise", daemon=True).start()
-        return answer
+        return in_background(receive)
 
     def answer_on(self, channel: Channel) -> Any:
         answer, seconds, poller = _AT_WORK, max(self.timeout, LEAST_LOAD_TIMEOUT), select.poll()
@@ -169,22 +164,9 @@ class AgentClient:
         self._lifeline.close()
 
 
-@dataclass(frozen=True)
-class _Call:
-    function: Callable[..., object]
-    arguments: tuple[Any, ...]
-
-    def __call__(self, channel: Channel) -> None:
-        outcomes: queue.SimpleQueue[object] = queue.SimpleQueue()
-        threading.Thread(target=lambda: outcomes.put(self._outcome()), name="shardwise", daemon=True).start()
-        while True:
-            try:
-                return channel.send(outcomes.get(timeout=1))
-            except queue.Empty:
-                channel.send(_AT_WORK)
-
-    def _outcome(self) -> object:
-        try:
-            return self.function(*self.arguments)
-        except BaseException as error:
-            return Raised.of(error)
+def _call(function: Callable[..., object], arguments: tuple[Any, ...], channel: Channel) -> None:
+    outcome = in_background(function, *arguments)
+    while not wait([outcome], 1).done:
+        channel.send(_AT_WORK)
+    error = outcome.exception()
+    channel.send(outcome.result() if error is None else Raised.of(error))

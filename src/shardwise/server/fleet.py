@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -20,6 +18,7 @@ from shardwise.server.model_entry import ModelEntry
 from shardwise.server.model_kinds import kind_of
 from shardwise.server.service import POLL_SECONDS, Service
 from shardwise.sharding.sizes import format_bytes
+from shardwise.threads import in_background
 
 T = TypeVar("T")
 _LONGEST_PAUSE = 60
@@ -179,17 +178,8 @@ class Fleet:
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         """Not one of asyncio's, whose end a shutdown would wait for: a download can take hours."""
-        outcome = Future[T]()
-        outcome.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
         self.is_opening = True
-        threading.Thread(target=run, name="shardwise", daemon=True).start()
+        outcome = in_background(work)
         try:
             return await asyncio.wrap_future(outcome)
         finally:

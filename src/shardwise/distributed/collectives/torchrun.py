@@ -2,8 +2,6 @@
 
 import atexit
 import os
-import queue
-import threading
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from shardwise.distributed.collectives.self_test import open_checked
 from shardwise.distributed.collectives.subgroups import Subgroups
 from shardwise.errors import CommunicatorFailed, ShardwiseError
 from shardwise.logger import warn
+from shardwise.threads import in_background
 
 
 def open_in_place(way: str, device: str, group: ProcessGroup, subgroups: Subgroups) -> Communicator:
@@ -47,17 +46,15 @@ def _try(route: Route, device: str, subgroups: Subgroups) -> Nccl | str | None:
     """The communicator, or what was raised, or None if it hangs."""
     heartbeat, store = np.zeros(1, np.uint64), distributed.distributed_c10d._get_default_store()
     host = subgroups.open([range(distributed.get_world_size())])  # its own, since a rank may get stuck in it
-    outcomes: queue.SimpleQueue[Nccl | str] = queue.SimpleQueue()
 
-    def run() -> None:
+    def run() -> Nccl | str:
         try:
             place = distributed.get_rank(), distributed.get_world_size(), cuda.use_device(device)
-            outcomes.put(open_checked(route, store, *place, host, heartbeat))
+            return open_checked(route, store, *place, host, heartbeat)
         except Exception as error:
-            outcomes.put(f"{type(error).__name__}: {error}")
+            return f"{type(error).__name__}: {error}"
 
-    threading.Thread(target=run, name="shardwise", daemon=True).start()
     try:
-        return outcomes.get(timeout=CommunicatorFailed.DEADLINE)
-    except queue.Empty:
+        return in_background(run).result(CommunicatorFailed.DEADLINE)
+    except TimeoutError:
         return None

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import wait
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -18,6 +18,7 @@ from shardwise.frontend.cluster.hosts import Assignment, Cluster
 from shardwise.planning.hardware import Resources, bundles_for
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.ranges import consecutive
+from shardwise.threads import in_background
 
 _RELEASE_SECONDS = 2
 
@@ -89,16 +90,12 @@ def _joined() -> Any:
 
 
 def _release(ray: Any, group: Any, nodes: Sequence[AgentClient]) -> None:
-    def remove() -> None:
-        with contextlib.suppress(Exception):  # Ray removes it itself when this process ends
-            ray.util.remove_placement_group(group)
-
     for node in nodes:
         node.leave()
     if ray.is_initialized():  # otherwise the call would start a cluster
+        # Ray's head may be behind the cut link. If this fails, Ray removes the group itself when this process ends.
         with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
-            (thread := threading.Thread(target=remove, name="shardwise", daemon=True)).start()
-            thread.join(_RELEASE_SECONDS)  # Ray's head may be behind the cut link
+            wait([in_background(ray.util.remove_placement_group, group)], _RELEASE_SECONDS)
 
 
 class _Actor:
