@@ -11,7 +11,8 @@ import torch
 from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.batch import Shape
 from shardwise.backends.cuda.device import CudaDevice
-from shardwise.backends.interface import AdaptedMatrix, Capacity, LowRank, MatrixChange, Projection
+from shardwise.backends.interface import Activation, AdaptedMatrix, Capacity, LowRank, MatrixChange, Projection
+from shardwise.backends.reference.activations import activated
 from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.communicator import Alone
 from support.cuda import gpu_of
@@ -111,6 +112,25 @@ def adapted_runner(capacity):
         return len(runner.graphs.replays) - before
 
     return runner, check
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("activation", "is_gated"),
+    [(Activation("silu"), True), (Activation("clamped_swiglu", (1.7, 2.0)), True), (Activation("gelu"), False)],
+)
+def test_a_product_is_activated_after_its_adapter(activation, is_gated):
+    backend, generator = CudaBackend(gpu_of(), Alone(), "float32", CAPACITY), np.random.default_rng(0)
+    table, up, gate = generator.normal(size=(3, 40, 40)).astype(np.float32)
+    factors = generator.random(40, np.float32)
+    on_device, ours, our_gate = (backend.matrix(each.shape, [each], None) for each in (table, up, gate))
+    adapted = AdaptedMatrix(ours, (MatrixChange(), MatrixChange((), factors)), 40)
+    projection = Projection(adapted, our_gate if is_gated else None, activation)
+    runner = backend.prepare(lambda ops: ops.linear(ops.embed(on_device, 0), projection), [range(40)])
+    chunk = chunk_for(CAPACITY, 3, outputs=3, adapter=1)
+    products = [torch.from_numpy(table[chunk.tokens] @ each.T) for each in (up * factors[:, None], gate)]
+    wanted = activated(products[0], products[1] if is_gated else None, activation)
+    np.testing.assert_allclose(runner.run([chunk], picks=[Pick()] * 3).logits.cpu(), wanted, rtol=1e-3, atol=2e-3)
 
 
 @pytest.mark.gpu

@@ -113,7 +113,7 @@ def project(gpu: CudaDevice, x: Tensor, projection: Projection, beside: Sequence
     _by_cublas(x, matrix, out)
     if projection.activation or matrix.weight.bias is not None:
         gates = gate and _by_cublas(x, gate, torch.empty_like(out))[None]
-        _finish(out, out[None], gates, projection.activation, (matrix.weight.bias, gate and gate.weight.bias))
+        finish(out, out[None], gates, projection.activation, (matrix.weight.bias, gate and gate.weight.bias))
     return out
 
 
@@ -152,7 +152,7 @@ def multiply(
             return
         products = gpu.empty(tile.parts, tokens, 2 * width if gate else width)
         _by_tiles(x, products, matrices, None, None, tokens, tile)
-        _finish(out, products, gate and products[..., width:], activation)
+        finish(out, products, gate and products[..., width:], activation)
 
 
 def _side_by_side(matrices: Sequence[CudaMatrix], tile: tiles.Tile) -> tuple[Any, ...]:
@@ -182,7 +182,7 @@ def _by_tiles(
     )
 
 
-def _finish(
+def finish(
     out: Tensor,
     products: Tensor,
     gates: Tensor | None,

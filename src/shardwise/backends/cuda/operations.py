@@ -37,7 +37,6 @@ from shardwise.backends.interface import (
     Routing,
     base_of,
 )
-from shardwise.backends.reference.activations import activated
 from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
@@ -160,11 +159,9 @@ class CudaOperations:
 
         out, activation = product(projection.matrix), projection.activation
         gate = None if projection.gate is None else product(projection.gate)
-        if activation is None:
-            return out
-        if gate is None or activation.function == "clamped_swiglu":
-            return activated(out.float(), gate if gate is None else gate.float(), activation).to(out.dtype)
-        return elementwise.multiply(out, gate, activation)
+        if activation and out.numel():
+            matrices.finish(out, out[None], None if gate is None else gate[None], activation)
+        return out
 
     def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
         router = self._workspace.once(Router, routing)
