@@ -38,10 +38,10 @@ from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.quantization.codes import QuantFormat
-from shardwise.quantization.formats.ggml import GGML_KINDS
 from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import Arrangement
 from support import latent
+from support.quantized import KINDS
 
 WIDTH, TREE = 2048, (-1, -1)
 EVERY_STAGE = Pick(slot=0, temperature=1, top_k=5, top_p=0.9, reach=1)
@@ -210,10 +210,9 @@ def cases(capability, everything):
             for dim, cache_dtype, size in [(128, dtype, 128), (64, "int8", 16), (256, "fp8", 64), (256, "float32", 32)]:
                 yield dtype, attention(dim, cache_dtype, extras=True), [100], Sparsity(size, 2, 1, 14), TREE
         for dtype in (half, "float32"):
-            for kind in ("dense", "int8", "fp8", "mxfp4", "nvfp4"):
-                yield dtype, linear(kind), [1, 16, 64, 100]
-            for kind in ("lut4", "int5", "int6", *GGML_KINDS):
-                yield dtype, linear(kind), [1, 100]
+            for kind in ("dense", *KINDS):
+                is_usual = kind in ("dense", "int8", "fp8", "mxfp4", "nvfp4")
+                yield dtype, linear(kind), [1, 16, 64, 100] if is_usual else [1, 100]
             yield dtype, linear("int4", gated=True, shuffled=True), [1, 16, 64, 100]
             yield dtype, widest_attention("int8"), [1, 100]
             yield dtype, widest_attention("float32"), [1, 100]

@@ -37,7 +37,7 @@ def random_matrix(generator, kind, outputs, inputs):
     if kind in GGML_KINDS:
         return _random_ggml(generator, kind.upper(), outputs, inputs)
     has_zeros = kind in ("int8", "int4") and bool(generator.integers(2))
-    has_input_scales = kind in ("int6", "int5", "lut4") and bool(generator.integers(3))
+    has_input_scales = bool(FORMATS[kind].targets) and bool(generator.integers(3))
     scale_dtype = str(generator.choice(["bfloat16", "float16", "float32"]))
     quant_format = QuantFormat(kind, scale_dtype, has_zeros, has_input_scales)
     size, levels = int(generator.choice([20, 32, 32, 64, 1000])), 2 ** int(kind[-1])

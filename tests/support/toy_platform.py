@@ -13,12 +13,14 @@ class ToyPlatform(Platform):
     worker = "support.toy_platform.ToyWorker"
     device_kinds = ("toy",)
     default_devices = "toy"
-    weight_formats = ("int8",)
     declined = MappingProxyType({"training": "Toys do not learn."})
     declined_options = MappingProxyType({("pp",): "toys have one stage"})
 
     def __init__(self, log=None):
         self._log = log
+
+    def has_kernels_for(self, traits):
+        return traits.name == "int8"
 
     def rank_settings(self, options, devices):
         return self._log

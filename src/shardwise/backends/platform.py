@@ -10,6 +10,8 @@ from shardwise.backends.cuda.discovery import Gpu
 from shardwise.errors import InvalidArgument
 from shardwise.host import Host
 from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.formats.traits import FormatTraits
 
 if TYPE_CHECKING:
     from shardwise.config import Options
@@ -93,7 +95,6 @@ class Platform:
     has_communicator = False  # it all-reduces device tensors in their own dtype, and not float32 in host memory
 
     # What it cannot do
-    weight_formats: tuple[str, ...] | None = None  # that it has kernels for; None if it reads any format's traits
     layer_features: frozenset[str] | None = None  # those that it has of what a model's spec `needs`; None for all
     mixes_adapters = False  # its `embed` and `linear` take an AdaptedMatrix
     declined: Mapping[Feature, str] = MappingProxyType({})  # with the message that refuses it
@@ -112,9 +113,12 @@ class Platform:
         if feature in self.declined:
             raise InvalidArgument(self.declined[feature].format(**details))
 
-    def check_formats(self, formats: Iterable[str]) -> None:
+    def has_kernels_for(self, traits: FormatTraits) -> bool:
         """A kernel would misread the codes of a format that it was not written for."""
-        if self.weight_formats is not None and (lacking := sorted(set(formats) - set(self.weight_formats))):
+        return True
+
+    def check_formats(self, kinds: Iterable[str]) -> None:
+        if lacking := sorted(kind for kind in set(kinds) if not self.has_kernels_for(FORMATS[kind])):
             names = " or ".join(lacking)
             raise InvalidArgument(f'The {self.name} backend has no kernels for {names}. Use backend="reference".')
 

@@ -8,19 +8,17 @@ from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.formats.traits import FormatTraits
 from shardwise.tensors.dtypes import Array, convert
 
-_NATIVE_KINDS = {"int8": "int8", "fp8": "fp8", "int6": "int6", "int5": "int5", "lut4": "table4"}
-
 
 def quantize(values: Array, kind: str) -> Blocks:
     """Rows as `QuantFormat(kind)`."""
     blocks = np.ascontiguousarray(in_blocks(convert(values, "float32")))
-    if not native.is_built() or kind not in _NATIVE_KINDS:
+    if not native.is_built() or not (traits := FORMATS[kind]).native_rounding:
         return quantize_plainly(blocks, kind)
     codes = np.empty((*blocks.shape[:2], QuantFormat(kind).code_bytes), np.uint8)
     scales = np.empty(blocks.shape[:2], np.uint16)
-    module, traits = native.module(), FORMATS[kind]
+    module = native.module()
     levels = traits.levels(np.arange(16)).astype(int).tolist() if traits.bits == 4 else []
-    native_kind = module.DType[_NATIVE_KINDS[kind]]
+    native_kind = module.DType[traits.native_rounding]
     module.quantize(blocks, native_kind, levels, traits.targets, codes, scales, native.instruction_set())
     return Blocks(codes, scales, None)
 

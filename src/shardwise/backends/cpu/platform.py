@@ -10,6 +10,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.host import Host
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.formats.ggml import GGML_KINDS
+from shardwise.quantization.formats.traits import FormatTraits
 
 if TYPE_CHECKING:
     from shardwise.config import Options
@@ -20,7 +21,6 @@ class CpuPlatform(Platform):
     worker = "shardwise.backends.cpu.worker.CpuWorker"
     device_kinds = ("cpu",)
     default_devices = "cpu"
-    weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
     mixes_adapters = True
     process_bytes = 40_000_000  # Python with NumPy
     overheads = Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6)
@@ -35,6 +35,9 @@ class CpuPlatform(Platform):
 
     def obstacle(self, gpus: Sequence[Gpu] = ()) -> str | None:
         return None if native.is_built() else "the native module was not built. See `shardwise doctor`."
+
+    def has_kernels_for(self, traits: FormatTraits) -> bool:
+        return traits.name in ("int8", "int6", "int5", "int4", "lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
 
     def block_bytes(self, quant_format: QuantFormat) -> float:
         return quant_format.packed_bytes

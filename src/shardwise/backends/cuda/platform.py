@@ -22,6 +22,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.host import Host
 from shardwise.logger import warn
 from shardwise.quantization.formats.ggml import GGML_KINDS
+from shardwise.quantization.formats.traits import FormatTraits
 from shardwise.sharding.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -38,12 +39,16 @@ class CudaPlatform(Platform):
     worker = "shardwise.backends.cuda.worker.CudaWorker"
     device_kinds = ("cuda", "xpu")  # it finds other makers' GPUs too, on which the reference backend runs
     has_numbered_devices = yields_to_cpus = True
-    weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
     process_bytes = 1_000_000_000  # the CUDA context, NCCL, cuBLAS, graphs and widened weights
     aligns_from_width = 512  # a GPU reads rows several times as fast when they are aligned
     runs_experts_at_once = samples_on_device = has_communicator = True
     mixes_adapters = True
     overheads = Overheads(0.95, 0.6, 12e-6, 50e-6, 2e-6)  # fitted to an H100
+
+    def has_kernels_for(self, traits: FormatTraits) -> bool:
+        """They unpack codes of any width, but each table and each kind of coded scales needs its own care."""
+        is_plain = traits.values is None and not traits.scale_codes and not traits.has_factors
+        return is_plain or traits.name in ("lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
 
     def find_default_devices(self, options: "Options", host: Host) -> FoundDevices | None:
         if not (found := discovery.survey()).gpus:

@@ -14,7 +14,7 @@ from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, XlaSetti
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.host import Host
 from shardwise.logger import warn
-from shardwise.quantization.formats.ggml import GGML_KINDS
+from shardwise.quantization.formats.traits import FormatTraits
 
 if TYPE_CHECKING:
     from shardwise.config import Options
@@ -29,7 +29,6 @@ class XlaPlatform(Platform):
     has_numbered_devices = True
     default_devices = "xla"
     has_one_process = traces_modules = pads_shards = samples_on_device = compiles_ahead = True
-    weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", *GGML_KINDS)
     layer_features = frozenset()
     process_bytes = 250_000_000  # the compiled programs
     own_options = MappingProxyType({("buckets", "dump_programs"): 'only devices="xla" compiles programs'})
@@ -61,6 +60,10 @@ class XlaPlatform(Platform):
         if options.cache_split == "positions":
             raise InvalidArgument('cache_split="positions" cannot be used on XLA devices. Leave it out.')
         options.cache_split = "heads"
+
+    def has_kernels_for(self, traits: FormatTraits) -> bool:
+        """Its products follow all the traits but these."""
+        return not traits.has_factors and not (traits.scale_codes and traits.scale_codes.values is not None)
 
     def find_devices(self, options: "Options", host: Host) -> FoundDevices:
         """By default all of them."""

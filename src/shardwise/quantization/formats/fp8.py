@@ -23,4 +23,4 @@ def _encode(values: Array) -> Array:
     return codes
 
 
-FP8 = FormatTraits(name="fp8", bits=8, values=E4M3, counts_as="fp8", encode=_encode, largest=448)
+FP8 = FormatTraits(name="fp8", bits=8, values=E4M3, counts_as="fp8", encode=_encode, largest=448, native_rounding="fp8")

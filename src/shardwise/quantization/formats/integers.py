@@ -16,12 +16,20 @@ def _encode(middle: int, scaled: Array) -> Array:
 def _searched(bits: int) -> FormatTraits:
     middle = 1 << bits - 1
     targets = tuple(inside - middle for inside in (2, 1, 0.5, 0, -0.5))
-    encode = partial(_encode, middle)
+    name, encode = f"int{bits}", partial(_encode, middle)
     return FormatTraits(
-        name=f"int{bits}", bits=bits, zero_point=middle, counts_as="int4", encode=encode, targets=targets
+        name=name, bits=bits, zero_point=middle, counts_as="int4", encode=encode, targets=targets, native_rounding=name
     )
 
 
-INT8 = FormatTraits(name="int8", bits=8, zero_point=128, counts_as="int8", encode=partial(_encode, 128), largest=127)
-INT6, INT5 = _searched(6), _searched(5)
+INT8 = FormatTraits(
+    name="int8",
+    bits=8,
+    zero_point=128,
+    counts_as="int8",
+    encode=partial(_encode, 128),
+    largest=127,
+    native_rounding="int8",
+)
 INT4 = FormatTraits(name="int4", bits=4, zero_point=8, counts_as="int4")
+SEARCHED_INTEGERS = _searched(5), _searched(6)

@@ -16,5 +16,11 @@ def _encode(scaled: Array) -> Array:
 
 
 LUT4 = FormatTraits(
-    name="lut4", bits=4, values=_LEVELS, counts_as="int4", encode=_encode, targets=(-28, -30, -32, -34, 27)
+    name="lut4",
+    bits=4,
+    values=_LEVELS,
+    counts_as="int4",
+    encode=_encode,
+    targets=(-28, -30, -32, -34, 27),
+    native_rounding="table4",
 )

@@ -39,6 +39,7 @@ class FormatTraits:
     encode: Callable[[Array], Array] | None = None  # from weights that were divided by their scales to codes
     targets: tuple[float, ...] = ()  # the levels that a search tries for a block's extreme weight
     largest: float = 0  # without a search, the level that its magnitude becomes
+    native_rounding: str | None = None  # the kind of codes in csrc/matrix.h that `quantize` there rounds to likewise
 
     @property
     def has_table(self) -> bool:
