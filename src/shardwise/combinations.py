@@ -5,6 +5,7 @@ A platform lists the options that its devices lack in `Platform.declined_options
 
 from collections.abc import Collection, Sequence
 from enum import Enum
+from typing import Literal
 
 from shardwise.errors import InvalidArgument
 
@@ -13,6 +14,26 @@ STRUCTURES = ("json_schema", "regex", "choice", "grammar")
 _RULING_OUT = ("min_tokens", "ignore_eos", "no_repeat_ngram_size", "bad_words")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
 _LEAVE_OUT = "Leave it out."
+# What a model's spec `needs`, and a platform may lack.
+LayerFeature = Literal[
+    "latent attention",
+    "attention sinks",
+    "chunked attention",
+    "gated attention",
+    "keys as values",
+    "norms over all heads",
+    "queries scaled by position",
+    "shared caches",
+    "value norms",
+    "multi-section rotary positions",
+    "two-way attention within images",
+    "recurrent state",
+    "routers that are more than a softmax",
+    "shared experts",
+    "latent experts",
+    "experts with biases",
+    "an MLP beside experts",
+]
 
 
 def refuse(names: Sequence[str], reason: str, advice: str = "") -> None:

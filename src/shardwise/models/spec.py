@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+from shardwise.combinations import LayerFeature
 from shardwise.models.layers.interface import CacheShape, FeedForwardSpec, MixerSpec, SublayerSpec
 from shardwise.models.layers.per_layer_embeddings import EmbeddingGateSpec, PerLayerEmbeddingsSpec
 from shardwise.models.stacks import Stack
@@ -80,7 +81,7 @@ class ModelSpec:
     eagle: EagleSpec | None = None
     deepstack: int = 0  # after so many of the first layers, more features of images are added
     two_way_tokens: int = 0  # the most that an image has, if its tokens attend to each other both ways
-    also_needs: frozenset[str] = frozenset()  # beside what its sublayers need
+    also_needs: frozenset[LayerFeature] = frozenset()  # beside what its sublayers need
 
     prefix: str = "model."  # which a checkpoint of the bare model leaves out
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in checkpoints, and ours
@@ -124,7 +125,7 @@ class ModelSpec:
         return [each for layer in self.layers for each in layer.sublayers]
 
     @property
-    def needs(self) -> frozenset[str]:
+    def needs(self) -> frozenset[LayerFeature]:
         return self.also_needs.union(*(each.needs for each in self.sublayers))
 
     @property

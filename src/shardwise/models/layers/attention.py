@@ -17,6 +17,7 @@ from shardwise.backends.interface import (
     Rotary,
     Rows,
 )
+from shardwise.combinations import LayerFeature
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.group_norm import load_group_norm, split_group_norm
 from shardwise.models.layers.head_groups import group_starts, groups_of
@@ -171,7 +172,7 @@ class AttentionSpec(MixerSpec):
         return (*self.qkv, self.output)
 
     @property
-    def needs(self) -> Set[str]:
+    def needs(self) -> Set[LayerFeature]:
         return self._variations.keys()
 
     def with_biases(self, biases: Collection[str]) -> Self:
@@ -244,9 +245,9 @@ class AttentionSpec(MixerSpec):
         return widths * (sizing.spread > 1) + [2] * self.norms_span_heads
 
     @property
-    def _variations(self) -> dict[str, Any]:
+    def _variations(self) -> dict[Any, Any]:
         """Those that it has, with their settings."""
-        variations = {
+        variations: dict[LayerFeature, Any] = {
             "attention sinks": bool(self.sinks),
             "chunked attention": self.chunk,
             "gated attention": self.gated,

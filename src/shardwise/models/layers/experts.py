@@ -8,6 +8,7 @@ from itertools import cycle
 from typing import Any, Self
 
 from shardwise.backends.interface import Activation, Mlp, Operations, Projection, Rows
+from shardwise.combinations import LayerFeature
 from shardwise.models.layers.interface import DecodeStep, FeedForwardSpec, Shard, Sizing, Work
 from shardwise.models.layers.mlp import DenseMlp, MlpSpec
 from shardwise.models.layers.router import Router, RouterSpec
@@ -126,9 +127,9 @@ class ExpertsSpec(FeedForwardSpec):
         return [self.router.linear.weight, self.router.correction_bias] if self.router.correction_bias else []
 
     @property
-    def needs(self) -> Set[str]:
-        features = {
-            "this kind of router": not self.router.is_plain,
+    def needs(self) -> Set[LayerFeature]:
+        features: dict[LayerFeature, object] = {
+            "routers that are more than a softmax": not self.router.is_plain,
             "shared experts": self.shared,
             "latent experts": self.latent,
             "experts with biases": self.mlps[0].up.bias,

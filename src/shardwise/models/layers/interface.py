@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from shardwise.backends.cache_spec import CacheSpec
 from shardwise.backends.interface import Operations, Projection, Rows
+from shardwise.combinations import LayerFeature
 from shardwise.models.splitter import Splitter
 from shardwise.models.stacks import Stack
 from shardwise.models.weight_loader import WeightLoader
@@ -104,8 +105,8 @@ class SublayerSpec(ABC):
         return ()
 
     @property
-    def needs(self) -> Set[str]:
-        """What not every platform has, in users' words, such as "attention sinks"."""
+    def needs(self) -> Set[LayerFeature]:
+        """What not every platform has."""
         return frozenset()
 
     def with_biases(self, biases: Collection[str]) -> Self:
@@ -187,7 +188,7 @@ class MixerSpec(SublayerSpec):
         return {}
 
     @property
-    def needs(self) -> Set[str]:
+    def needs(self) -> Set[LayerFeature]:
         return {"recurrent state"} if self.state_shapes else frozenset()
 
     def gathered_floats(self, shard: Shard, tokens: int, scores: int) -> int:

@@ -12,6 +12,7 @@ from shardwise.backends.cpu.weight_layout import vector_bytes
 from shardwise.backends.interface import LatentAttention, Norm, Operations, Projection, Rotary, Rows
 from shardwise.backends.kv_cache import LatentCache
 from shardwise.checkpoint.latent_halves import names_of_halves
+from shardwise.combinations import LayerFeature
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.indexer import IndexerSpec, Selector
 from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work
@@ -162,7 +163,7 @@ class LatentAttentionSpec(MixerSpec):
         return replace(self, compression=compression, down=down, query=query, output=output)
 
     @property
-    def needs(self) -> Set[str]:
+    def needs(self) -> Set[LayerFeature]:
         return {"latent attention"}
 
     def identity(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from shardwise.backends.interface import Norm, Operations, Rows
+from shardwise.combinations import LayerFeature
 from shardwise.models.layers.experts import Experts, ExpertsSpec
 from shardwise.models.layers.interface import DecodeStep, FeedForwardSpec, Shard, Sizing, Work
 from shardwise.models.layers.mlp import DenseMlp, MlpSpec
@@ -69,7 +70,7 @@ class MlpAndExpertsSpec(FeedForwardSpec):
         return self.experts.stacks
 
     @property
-    def needs(self) -> Set[str]:
+    def needs(self) -> Set[LayerFeature]:
         return {"an MLP beside experts", *self.experts.needs}
 
     def with_biases(self, biases: Collection[str]) -> Self:
