@@ -145,4 +145,5 @@ def test_only_running_out_of_gpu_memory_is_reworded():
         assert re.match(
             "Rank 1 ran out of GPU.*memory_fraction", str(out_of_memory(RuntimeError(text), 1, "generation"))
         )
+    assert "smaller inputs" in str(out_of_memory(RuntimeError(of_nccl), 0, "xla_module"))
     assert out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"), 0, "module") is None

@@ -12,6 +12,7 @@ _ADVICE = {  # by the rank's role
     "generation": f"Lower memory_fraction, kv_cache_tokens or max_context, or use quantize, kv_dtype, {_MORE_ROOM}",
     "module_generation": f'Lower kv_cache_tokens or max_context, or use quantize="int8", {_MORE_ROOM}',
     "module": f'Give smaller inputs, or use quantize="int8", {_MORE_ROOM}',
+    "xla_module": f"Give smaller inputs, or use {_MORE_ROOM}",
     "tower": f"It runs the vision tower. Send smaller images, lower memory_fraction, or use {_MORE_ROOM}",
     "program": f"Use a smaller batch, gradient checkpointing, {_MORE_ROOM}",
 }
