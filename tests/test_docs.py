@@ -21,11 +21,12 @@ EXAMPLES = {
     for page in PAGES
     for example in re.findall(r"```(python|bash)\n(.*?)```(?:\n\n```text\n(.*?)```)?", page.read_text(), re.DOTALL)
 }
+CASES = [pytest.param(*each, marks=[pytest.mark.long] * bool(re.search("train|tune", each[1]))) for each in EXAMPLES]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("language", "code", "shown"), EXAMPLES, ids=EXAMPLES.values())
-@pytest.mark.sweep("^(README|quickstart|run|quantize)-")
+@pytest.mark.parametrize(("language", "code", "shown"), CASES, ids=EXAMPLES.values())
+@pytest.mark.sweep("^(README|quickstart)-")
 def test_example(language, code, shown, tmp_path):
     shell = ["bash", "-eo", "pipefail", "-c", f'shardwise() {{ {shlex.join(SHARDWISE)} "$@"; }}\n{code}']
     command = [*PYTHON, "-c", code] if language == "python" else shell

@@ -18,7 +18,7 @@ from support import zoo
 from support.forking.client import PYTHON
 from support.models import saved
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def lines_of(script, *arguments):

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("compiler", [pytest.param(True, marks=pytest.mark.exhaustive), False])
+@pytest.mark.long
 def test_the_command_from_a_wheel(compiler, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     environment = os.environ | ({} if compiler else {"CXX": "false"})

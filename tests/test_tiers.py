@@ -21,3 +21,9 @@ def test_the_slices_are_equal_and_cover_every_case():
     slices = {frozenset(items) - set(left_out(items, "standard", f"{commit:040x}")) for commit in range(200)}
     assert [len(each) for each in slices] == [3] * SLICES
     assert Counter(item for each in slices for item in each) == Counter(items)
+
+
+def test_no_slice_has_a_long_case():
+    usual, rare = items = [Item(name, sweep="^a", long=()) for name in "ab"]
+    assert all(left_out(items, "standard", str(commit)) == [rare] for commit in range(10 * SLICES))
+    assert usual not in left_out(items, "quick", None) and not left_out(items, "all", None)

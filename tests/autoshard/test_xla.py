@@ -56,6 +56,7 @@ def assert_half_of_the_layers(handle, model):
         assert 0.5 * in_layers < rank.weight_bytes < sum(sizes.values()) - 0.48 * in_layers
 
 
+@pytest.mark.exhaustive
 def test_clip_matches_on_two_devices(tmp_path):
     model, programs = zoo.build("clip", causal=False), tmp_path / "programs"
     with sw.load(saved(model, tmp_path / "clip"), tp=2, devices="xla", dump_programs=programs) as handle:
@@ -156,6 +157,7 @@ def test_save_leaves_the_padding_out(bert_on_three, bert, tmp_path):
     torch.testing.assert_close(reloaded.state_dict(), bert.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_an_embedder_runs_a_padded_batch_of_bert(tmp_path):
     model = zoo.build("bert", causal=False, num_hidden_layers=1, vocab_size=tokenizers.VOCABULARY).bert
     model.pooler = transformers.models.bert.modeling_bert.BertPooler(model.config)

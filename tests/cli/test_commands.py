@@ -34,6 +34,7 @@ def invoke(*arguments):
 
 
 @pytest.mark.fresh_processes
+@pytest.mark.exhaustive
 def test_the_readmes_command(tmp_path):
     done = shell("generate", SMOLLM, "The capital of France is", "--tp", 2, "--max-tokens", 2, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, b" Paris.\n")

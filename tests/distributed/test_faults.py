@@ -51,6 +51,7 @@ def test_a_kill_for_lack_of_memory_says_so(llama_folder, monkeypatch):
 
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.sweep("0-True|2-False")
 def test_a_stuck_rank_is_named_after_the_timeout(endless_folder, rank, busy):
     with sw.LLM(endless_folder, tp=3, timeout=1) as llm:
         time.sleep(0.1 if busy else 1.5)  # being idle is no fault

@@ -37,7 +37,8 @@ for index, _ in enumerate(llm.stream([1, 2, 3])):
 """
 
 
-@pytest.mark.parametrize("way", ["script", pytest.param("-c", marks=pytest.mark.exhaustive), "stdin"])
+@pytest.mark.parametrize("way", ["script", "-c", "stdin"])
+@pytest.mark.sweep("script")
 def test_a_program_needs_no_main_guard(way, llama, llama_folder, tmp_path):
     code = UNGUARDED.format(folder=str(llama_folder), prompt=PROMPT)
     (tmp_path / "script.py").write_text(code)

@@ -141,6 +141,7 @@ def test_families_on_two_stages(tmp_path, family, changes, options):
     assert_folder_matches(saved(model, tmp_path), model, pp=2, **options)
 
 
+@pytest.mark.exhaustive
 def test_stages_on_the_gpu_kernels(tmp_path):
     model = tiny("qwen3_moe", num_key_value_heads=1)
     with sw.LLM(saved(model, tmp_path), tp=2, pp=2, expert_parallel=True, backend="cuda", max_context=64) as llm:

@@ -162,6 +162,7 @@ def test_every_family_reopens(family, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5", "gemma3", "gemma4", "mistral3"])
+@pytest.mark.long
 def test_a_vision_model_needs_transformers_only_for_an_image(family, cache, tmp_path):
     save_vision_model(family, folder := tmp_path / "model")
     time.sleep(2.1)
@@ -189,6 +190,7 @@ def test_nothing_of_the_tower_of_a_draft_is_kept(models, hits, cache):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.long
 def test_the_command_makes_an_entry_and_then_uses_it(models):
     command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("shardwise")]
     command += ["chat", models / "plain", "--seed", "1", "--max-tokens", "9", "--tp", "2"]

@@ -559,7 +559,9 @@ def what_cannot_be_whole_is_refused(folder):
     assert "zero=1" in refusal(model.lm_head.weight.square)
 
 
-test_on_ranks = scenarios.as_test()
+test_on_ranks = scenarios.as_test(
+    sweep="^(?!masked images|pretraining|detection|own losses under|divided micro|foreach)"
+)
 
 
 def test_parts_are_returned_whole():

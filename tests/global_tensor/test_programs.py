@@ -177,4 +177,4 @@ scenarios.add(2, "rows", lambda folder: any_program(folder, range(100, 300), dp=
 scenarios.add(4, "both", lambda folder: any_program(folder, range(300, 360), tp=2, dp=2))
 scenarios.add(4, "grid", lambda folder: any_program(folder, range(400, 430), mode="2d"))
 
-test_on_ranks = scenarios.as_test(sweep="^(?!both)")
+test_on_ranks = scenarios.as_test(sweep="^(?!both|grid)")

@@ -27,7 +27,8 @@ def expected(request):
 
 
 @pytest.mark.parametrize(("tp", "backend"), [(1, "cpu"), (2, "cpu"), (3, "cpu"), (2, "reference")])
-@pytest.mark.sweep("Instruct-2-cpu|distilgpt2-3")
+@pytest.mark.sweep("Instruct-2-cpu")
+@pytest.mark.long
 def test_as_close_to_float64_as_transformers_and_the_same_text(expected, tp, backend):
     name, ids, text, exact, their_distance = expected
     with sw.LLM(name, tp=tp, backend=backend, dtype="float32") as llm:

@@ -206,7 +206,7 @@ def test_the_key_guards_all_but_health_and_the_page(server):
 @pytest.mark.parametrize(
     ("path", "sound"),
     [
-        ("/v1/completions", {"prompt": "a"}),
+        pytest.param("/v1/completions", {"prompt": "a"}, marks=pytest.mark.exhaustive),
         ("/v1/chat/completions", {"messages": CHAT}),
         pytest.param("/v1/responses", {"input": "a"}, marks=pytest.mark.exhaustive),
         pytest.param("/v1/messages", {"messages": CHAT}, marks=pytest.mark.exhaustive),

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 import shardwise as sw
+from support.tiers import selected
 
 
 class Scenarios:
@@ -25,24 +26,24 @@ class Scenarios:
     def on(self, ranks):
         return lambda function: self.add(ranks, function.__name__, function) or function
 
-    def check(self, name, folder, selected):
-        """The first check for a number of ranks runs all of the `selected` that have that number."""
+    def check(self, name, folder, names):
+        """The first check for a number of ranks runs all of the `names` that have that number."""
         if name not in self._faults:
             ranks = self.by_name[name][0]
-            chosen = {key: each[1:] for key, each in self.by_name.items() if each[0] == ranks and key in selected}
+            chosen = {key: each[1:] for key, each in self.by_name.items() if each[0] == ranks and key in names}
             self._faults |= dict.fromkeys(chosen, "The ranks ended, in this scenario or another.")
             by_rank = sw.launch(_run, chosen, folder, ranks=ranks, threads=1)
             self._faults |= {key: max(each[key] for each in by_rank) for key in chosen}
         assert not self._faults[name], self._faults[name]
 
     def as_test(self, sweep=""):
-        """Scenarios whose names do not match `sweep` are exhaustive."""
+        """Scenarios whose names do not match `sweep` are exhaustive. Those on more than four ranks are long."""
+        cases = [pytest.param(name, marks=[pytest.mark.long] * (each[0] > 4)) for name, each in self.by_name.items()]
 
         @pytest.mark.sweep(sweep)
-        @pytest.mark.parametrize("name", self.by_name)
+        @pytest.mark.parametrize("name", cases)
         def test_on_ranks(name, tmp_path, request):
-            items = (item for item in request.session.items if item.function is request.function)
-            self.check(name, tmp_path, {item.callspec.params["name"] for item in items})
+            self.check(name, tmp_path, selected(request, request.function))
 
         return test_on_ranks
 

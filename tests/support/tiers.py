@@ -6,7 +6,7 @@
 import re
 import zlib
 
-SLICES = 32
+SLICES = 64
 
 
 def pytest_addoption(parser):
@@ -18,6 +18,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes several seconds or uses the network, so `quick` leaves it out")
     config.addinivalue_line("markers", "exhaustive: one more case of a slow check, which runs in `all` or in a slice")
     config.addinivalue_line("markers", "sweep(pattern): the cases whose ids do not match are exhaustive")
+    config.addinivalue_line("markers", "long: its exhaustive cases take too long for a slice, so only `all` runs them")
+
+
+def selected(request, test, parameter="name"):
+    """The values of a test's parameter that will run, for a fixture that computes all the cases at once."""
+    items = (each for each in request.session.items if each.function is test)
+    return [each.callspec.params[parameter] for each in items]
 
 
 def is_exhaustive(item):
@@ -31,7 +38,9 @@ def left_out(items, tier, slice_by):
         return []
     exhaustive = list(filter(is_exhaustive, items))
     if slice_by:
-        del exhaustive[zlib.crc32(slice_by.encode()) % SLICES :: SLICES]
+        short = [item for item in exhaustive if not item.get_closest_marker("long")]
+        sliced = set(short[zlib.crc32(slice_by.encode()) % SLICES :: SLICES])
+        exhaustive = [item for item in exhaustive if item not in sliced]
     slow = [item for item in items if tier == "quick" and item.get_closest_marker("slow")]
     return list(dict.fromkeys(exhaustive + slow))
 

@@ -65,4 +65,4 @@ def over_nccl_with_gloo_in_its_place(folder):
         assert type(rank_mesh(sw.Mesh(dp=2)).tp_group._nccl) is Nccl
 
 
-test_on_ranks = scenarios.as_test(sweep="|".join(["^over", *(f"^{name_of(*each)}$" for each in SAMPLE[::2])]))
+test_on_ranks = scenarios.as_test(sweep="|".join(["^over", *(f"^{name_of(*each)}$" for each in SAMPLE[::3])]))

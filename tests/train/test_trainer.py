@@ -26,6 +26,7 @@ import shardwise as sw
 from shardwise.train import trainer_files
 from support import tokenizers, zoo
 from support.models import assert_close, saved, tiny
+from support.tiers import selected
 
 pytestmark = pytest.mark.slow
 
@@ -253,10 +254,11 @@ def load(kind, root, mesh):
     return sw.train.add_lora(model, r=4, lora_alpha=32) if kind == "lora" else model
 
 
-def run_cases(root):
+def run_cases(names, root):
     meshes = {dp: sw.Mesh(dp=dp) for dp in (1, 2, 4)}
     results = {}
-    for name, case in CASES.items():
+    for name in names:
+        case = CASES[name]
         model = load(case.model, root, meshes[case.dp])
         if case.model != "llama" and not (root / f"{case.model} at the start").exists():
             sw.train.save_pretrained(model, root / f"{case.model} at the start")
@@ -283,8 +285,9 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_four_ranks(root):
-    return sw.launch(run_cases, root, ranks=4)
+def on_four_ranks(root, request):
+    names = {"adamw groups", "own optimizer", *selected(request, test_results_are_those_of_one_process)}
+    return sw.launch(run_cases, sorted(names), root, ranks=4)
 
 
 def assert_same_history(actual, expected, tolerance=1e-5):
@@ -298,6 +301,7 @@ def checkpoints_in(folder):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep("accumulation|adamw|checkpointing|lora|contrastive|own optimizer|packed|best")
 def test_results_are_those_of_one_process(name, root, on_four_ranks, tmp_path):
     case = CASES[name]
     model = reload(case.model, root, root / ("llama" if case.model == "llama" else f"{case.model} at the start"))

@@ -28,6 +28,7 @@ from support import tokenizers
 from support.models import assert_close, saved, tiny
 from support.rounding import dequantized
 from support.scenarios import refusal
+from support.tiers import selected
 
 pytestmark = pytest.mark.slow
 
@@ -249,8 +250,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_two_ranks(root, request):
-    items = [each for each in request.session.items if each.originalname == "test_results_are_those_of_plain_trl"]
-    return sw.launch(run_cases, [each.callspec.params["name"] for each in items], root, ranks=2)
+    return sw.launch(run_cases, selected(request, test_results_are_those_of_plain_trl), root, ranks=2)
 
 
 def weights_in(folder):
@@ -436,6 +436,7 @@ def plain_losses(tmp_path_factory):
 @pytest.mark.parametrize(("tp", "dp"), [(2, 1), (1, 2), (3, 1)])
 @pytest.mark.parametrize("has_lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
+@pytest.mark.long
 def test_a_real_model_follows_plain_trl(kind, has_lora, tp, dp, plain_losses, tmp_path, record_property):
     expected = plain_losses(kind, has_lora)
     losses, *_ = sw.launch(real_losses, shardwise.trl, kind, has_lora, tmp_path, dp, ranks=tp * dp)

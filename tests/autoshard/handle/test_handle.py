@@ -185,6 +185,7 @@ def test_capture(handle, whole):
 
 
 @pytest.mark.fresh_processes
+@pytest.mark.exhaustive
 def test_a_module_in_memory_with_an_edited_plan():
     model, inputs = zoo.build("clip", causal=False).bfloat16(), zoo.inputs_for("text image")
     document = json.loads(sw.plan(model, tp=3).to_json())

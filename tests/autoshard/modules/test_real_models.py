@@ -45,6 +45,7 @@ def references(name):
 @pytest.mark.parametrize("tp", [2, 3])
 @pytest.mark.parametrize("name", INPUTS)
 @pytest.mark.sweep("MiniLM-L6-v2-3")
+@pytest.mark.long
 def test_no_further_from_float64_than_transformers(name, tp):
     theirs, exact = references(name)
     with sw.load(name, tp=tp) as model:

@@ -10,6 +10,7 @@ import shardwise as sw
 from shardwise.sharding.plan import read_plan
 from support import zoo
 from support.sweeping import run_cases, save_case, save_type
+from support.tiers import selected
 
 pytestmark = pytest.mark.slow
 
@@ -73,14 +74,18 @@ def hard_inputs(name):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(tmp_path_factory, request):
+    names, counts = (selected(request, test_it_is_split_and_matches_transformers, each) for each in ("name", "ranks"))
+
     @functools.cache
     def on(ranks):
-        folder = tmp_path_factory.mktemp("families")
-        cases = {name: save_type(name.lstrip("@"), name[0] != "@", folder) for name in SAMPLE.get(ranks, "").split()}
-        for name in (name for name, (_, _, counts) in HARD.items() if ranks in counts):
-            cases[name] = save_case(hard_model(name), folder / name, hard_inputs(name))
-            assert cases[name].new_tokens
+        folder, cases = tmp_path_factory.mktemp("families"), {}
+        for name in (name for name, count in zip(names, counts, strict=True) if count == ranks):
+            if name in HARD:
+                cases[name] = save_case(hard_model(name), folder / name, hard_inputs(name))
+                assert cases[name].new_tokens
+            else:
+                cases[name] = save_type(name.lstrip("@"), name[0] != "@", folder)
         return run_cases(cases, ranks)
 
     return on
@@ -91,7 +96,7 @@ def outcomes(tmp_path_factory):
     [(ranks, name) for ranks, names in SAMPLE.items() for name in names.split()]
     + [(ranks, name) for name, (_, _, counts) in HARD.items() for ranks in counts],
 )
-@pytest.mark.sweep("^2-(llama|gpt2|gpt_oss|bart|qwen3_5|deepseek_v3|@bert|@vit|@clip|fused|norm|q k v|one kv)")
+@pytest.mark.sweep("^2-(llama|gpt2|gpt_oss|bart|qwen3_5|@bert|@clip|fused|norm across|q k v by head$|one kv head$)")
 def test_it_is_split_and_matches_transformers(ranks, name, outcomes):
     outcome = outcomes(ranks)[name]
     assert not outcome.fault, outcome.fault

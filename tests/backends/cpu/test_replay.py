@@ -57,7 +57,7 @@ def decoding(generator, count):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.sweep("-[01]$")
+@pytest.mark.sweep("-0$|^avx2-1$")
 def test_random_programs_give_torch_s_results_without_running_again(seed):
     generator = random.Random(seed)
     program = [(step, generator.random(), generator.random()) for step in generator.sample(STEPS, len(STEPS))]

@@ -32,6 +32,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.long
 def test_start_up_compiles_what_real_models_need_and_none_of_it_spills(model):
     compiled = [json.loads(line) for line in output_of("support.resources", 90, model).splitlines()]
     assert {"add_norm", "offer"} <= {each["kernel"] for each in compiled}

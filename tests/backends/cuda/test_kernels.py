@@ -163,7 +163,7 @@ def test_sums_and_norms(seed):
         ("bfloat16", "int8", 32, (0, 2), 70),
     ],
 )
-@pytest.mark.sweep("starts[1468]")
+@pytest.mark.sweep("starts[148]")
 def test_attention_over_scattered_blocks(dtype, cache_dtype, dim, starts, window):
     generator = random.Random(dim)
     slopes = tuple(generator.random() * (dim in (2, 24, 80)) for _ in range(starts[-1]))

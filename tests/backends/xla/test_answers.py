@@ -73,6 +73,7 @@ def test_longrope_in_one_batch_with_short_sequences(tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.long
 def test_the_real_smollm(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # as users compile it
     model, tokenizer = (

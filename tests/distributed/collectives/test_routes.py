@@ -119,6 +119,7 @@ def test_a_program_runs_once_after_a_crash_in_the_check(gpus, tmp_path, caplog):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.long
 def test_under_torchrun_the_ranks_fall_back_in_place(tmp_path):
     (tmp_path / "script.py").write_text(UNDER_TORCHRUN)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

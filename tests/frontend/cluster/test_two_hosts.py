@@ -21,7 +21,7 @@ from support.network import hosts_on_a_switch, two_hosts
 from support.on_cluster import PROMPTS, TIMEOUT
 from support.processes import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[2]), "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
