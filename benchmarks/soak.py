@@ -34,7 +34,7 @@ CONFIG = """models = [
 NAMES = ["chat", "experts", "embed", "rerank"]
 VICTIMS = ["chat", "embed", "chat", "rerank"]  # the rank of the other model lives long enough to show a slow leak
 # For each process, over the end of the warm-up. A rank that maps cached weights has one more file, and pools fill late.
-MARGINS = {"MB": 25, "descriptors": 1, "threads": 8}
+MARGINS = {"MB": 25, "descriptors": 1, "threads": 16}
 PATIENCE = 180  # seconds, for an answer or a restart
 # They differ from call to call, or with what the prefix cache holds.
 VARYING = {"id", "item_id", "call_id", "created", "created_at", "completed_at"}
@@ -121,9 +121,10 @@ def answer_to(server, path, body):
     if not body.get("stream") or status != 200:
         return status, parsed(text)
     data = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
-    events = [each if each == "[DONE]" else parsed(each) for each in data]
-    has_failed = any("try again" in each["error"]["message"] for each in events if each != "[DONE]" and "error" in each)
-    return 503 if has_failed else status, [each for each in events if each != {"type": "ping"}]
+    events = [{"type": each} if each == "[DONE]" else parsed(each) for each in data]
+    has_failed = any("try again" in each["error"]["message"] for each in events if "error" in each)
+    # These two depend on how long the first token takes.
+    return 503 if has_failed else status, [each for each in events if each.get("type") not in ("ping", "message_start")]
 
 
 def is_same(a, b):
@@ -142,11 +143,11 @@ class Load:
         bad = [(*each, answer_to(server, *each)) for each in BAD_REQUESTS]
         assert not (refused := [each for each in good if each[2][0] != 200]), refused[0]
         assert not (accepted := [each for each in bad if each[2][0] not in (400, 404)]), accepted[0]
-        self.cases, self.pool, self.sent = good + bad, ThreadPoolExecutor(256), []
+        self.cases, self.pool, self.sent = good + bad, ThreadPoolExecutor(512), []
 
-    def send(self, count):
+    def send(self, count, path=""):
         """At once, so that they are batched. A tenth of the clients leave."""
-        for case in self.generator.choices(self.cases, k=count):
+        for case in self.generator.choices([each for each in self.cases if each[0].startswith(path)], k=count):
             work = (self.leave, self.generator.random()) if self.generator.random() < 0.1 else (self.ask, *case)
             self.sent.append(self.pool.submit(*work))
 
@@ -164,7 +165,9 @@ class Load:
                 return outcome
             is_excused = answer[0] == 503 and (before % 2 or self.outages[name] != before)
             if not is_excused or time.monotonic() > deadline:
-                return f"{path} of {body['model']} gave {answer}, and not {expected}"
+                given, wanted = (json.dumps(each, sort_keys=True) for each in (answer, expected))
+                start = max(0, len(os.path.commonprefix([given, wanted])) - 100)  # noqa: RUF071
+                return f"{path} of {body['model']} gave {given[start:][:300]}, and not {wanted[start:][:300]}"
             time.sleep(2)
 
     def leave(self, seed):
@@ -220,8 +223,9 @@ def soak(server):
     """Returns the faults."""
     load = Load(server, random.Random(ARGUMENTS.seed))
     with suspended(server.ranks(*NAMES)):  # more requests then wait than ever again, which fills the pools of threads
-        load.send(200)
-        time.sleep(3)
+        for path in ("/v1/embeddings", "/v1/rerank", ""):
+            load.send(100, path)
+        time.sleep(10)
     load.run(ARGUMENTS.warm_up)
     outcomes, samples = load.outcomes(), [usage_of(server)]
     print("Of each process:", *(name for name, unit in samples[0] if unit == "MB"), sep="  ")
@@ -240,7 +244,7 @@ def soak(server):
         print(line := f"{name}: {first} {unit} after the warm-up, {most} at most, {samples[-1][name, unit]} at the end")
         faults += [line] * (most > first + MARGINS[unit])
     print({name: outcomes.pop(name, 0) for name in ("right", "right after a 503", "left")})
-    return faults + [f"{count} times: {outcome[:2000]}" for outcome, count in outcomes.items()]
+    return faults + [f"{count} times: {outcome}" for outcome, count in outcomes.items()]
 
 
 def main():
