@@ -183,10 +183,12 @@ class FullySharded(Replicas):
                 lambda _unit, *given: map_nested(given, up_to_date), prepend=True, with_kwargs=True
             )
             unit.register_forward_pre_hook(functools.partial(self._watch, path))
-        # Replicas may use different experts. An older torch cannot allow for that, and `settle_gradients` refuses it.
-        self._fills_gaps = hasattr(model, "set_reduce_scatter_unused_params")
-        if self._fills_gaps:
+        if hasattr(model, "set_reduce_scatter_unused_params"):  # replicas may use different experts
             model.set_reduce_scatter_unused_params(True)
+        else:
+            for unit in self._units.values():
+                if group := unit._get_fsdp_state()._fsdp_param_group:
+                    _reduce_unused_too(group)
         self._gathered: set[Tensor] = set()
         self._copies: dict[Tensor, tuple[int, bool]] = {}  # those that stand in for parameters now, and their state
         self._watched: set[str] = set()
@@ -228,8 +230,6 @@ class FullySharded(Replicas):
     def settle_gradients(self) -> None:
         self.rest()
         uses = self._group.gather_objects(self._uses)
-        if not self._fills_gaps and any(each != uses[0] for each in uses):
-            raise ShardwiseError("The replicas used different parameters. With zero=2 or 3, that needs a newer torch.")
         for name, parameter in self._model.named_parameters():
             if isinstance(parameter, DTensor) and not any(name in each for each in uses):
                 parameter.grad = None  # as in one process, where weight decay passes it over
@@ -314,6 +314,20 @@ class FullySharded(Replicas):
 
     def _average(self, gradient: Tensor) -> Tensor:
         return tensors.all_reduce(self._group.cpu_group, gradient.clone()) / self._group.size
+
+
+def _reduce_unused_too(group: Any) -> None:
+    """For torch 2.11, where a replica leaves out the parameters without a gradient, and the collectives then differ."""
+    post_backward = group.post_backward
+
+    def run(*args: Any) -> None:
+        with as_local():
+            for each in group.fsdp_params:
+                if each.unsharded_param.requires_grad and each.unsharded_param.grad is None:
+                    each.unsharded_param.grad = torch.zeros_like(each.unsharded_param)
+        post_backward(*args)
+
+    group.post_backward = run
 
 
 def _hookable(output: Tensor) -> Tensor:
