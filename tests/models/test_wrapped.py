@@ -90,8 +90,7 @@ def test_text_and_images_in_batches_after_prefixes_and_preempted(family, tp, tmp
     model, processor = save_vision_model(family, tmp_path)
     with sw.LLM(tmp_path, tp=tp, kv_cache_tokens=256 if family == "gemma4" else 144) as llm:
         assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
-        no_media = dict.fromkeys(range(258, 272), -100)  # Gemma 4's wrapper would read a placeholder as padding
-        conformance.check(llm, model, [conformance.LONG, [9], PROMPT[2:19]], logit_bias=no_media)
+        conformance.check(llm, model, [conformance.LONG, [9], PROMPT[2:19]])
         assert not towers
         check_chats(llm, model, processor)
         check_chats(llm, model, processor, CHATS[::-1], new_tokens=2)
@@ -118,6 +117,21 @@ def test_other_layouts(family, layout, tmp_path):
     stages = {"pp": model.config.text_config.num_hidden_layers} if layout == "stages" else {}
     with sw.LLM(tmp_path, **LAYOUTS[layout], **stages) as llm:
         check_chats(llm, model, processor, CHATS[2:4], new_tokens=4)
+
+
+@pytest.mark.parametrize("layout", ["cpu", "stages", "reference", "cuda"])
+@pytest.mark.sweep("cpu")
+def test_a_placeholder_without_an_image(layout, tmp_path):
+    model, _ = save_vision_model("gemma4", tmp_path)
+    ids = [*PROMPT[:5], image := model.config.image_token_id, *PROMPT[5:8]]
+    layouts = LAYOUTS | {"cpu": {"tp": 1}, "stages": {"pp": 2}}
+    with sw.LLM(tmp_path, **layouts[layout]) as llm:
+        assert_close(llm.logits(ids), logits_of(model, ids))
+        # Without log-probabilities, a device that samples goes on before the host has read the token.
+        reply = llm.generate(ids, logit_bias={image: 100}, max_tokens=9, temperature=0)[0].token_ids
+        [again] = llm.generate(ids + reply, **GREEDY | {"max_tokens": 1})  # from the keys that the reply left
+        assert reply == [image] * 9 and again.cached_tokens == 16
+        assert_close(as_table(again.logprobs), logits_of(model, ids + reply)[-1:].log_softmax(-1))
 
 
 @pytest.mark.exhaustive
@@ -315,6 +329,8 @@ def test_the_text_of_other_wrappers_and_its_save(case, tmp_path):
     with sw.LLM(tmp_path / "model", tp=2, max_context=64) as llm:
         assert engine_of(llm).info.backend != "transformers"
         conformance.check_alone(llm, model)
+        bare = [5, model.config.image_token_id, 6]
+        assert_close(llm.logits(bare), logits_of(model, bare))
         ids = llm.as_transformers().generate(torch.tensor([PROMPT[1:]]), max_new_tokens=1)
         assert ids[0, -1:].tolist() == greedy(model, PROMPT[1:], 1)
         llm.save(tmp_path / "saved")

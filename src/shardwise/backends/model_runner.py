@@ -58,3 +58,19 @@ class FullVocabulary(ModelRunner):
         values = np.full((len(scored.values), self._width), -np.inf, np.float32)
         values[:, self._places] = scored.values[:, : len(self._places)]
         return Logits(values, scored.states)
+
+
+class WithoutPlaceholders(ModelRunner):
+    """For a model that reads other ids in place of some. The caller, the sampler and the prefix cache keep those."""
+
+    def __init__(self, runner: ModelRunner, read_as: Mapping[int, int]) -> None:
+        self._runner, self._read_as, self.sampler = runner, read_as, runner.sampler
+
+    def scanner(self, vocab_range: range) -> LogitScanner | None:
+        return self._runner.scanner(vocab_range)
+
+    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | Samples:
+        if self.sampler and any(chunk.tokens[0] < 0 for chunk in chunks):
+            self.sampler.replace_sampled(self._read_as)
+        chunks = [chunk._replace(tokens=list(map(self._read_as.get, chunk.tokens, chunk.tokens))) for chunk in chunks]
+        return self._runner.run(chunks, capturing, picks)

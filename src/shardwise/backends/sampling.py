@@ -1,7 +1,7 @@
 """What the engine and a backend that samples on its device, or on its threads, tell each other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Literal, NamedTuple, Protocol
 
@@ -59,6 +59,9 @@ class OnDeviceSampler(Protocol):
 
     def rule_out(self, places: Array) -> None:
         """From now on, no row samples these of its logits."""
+
+    def replace_sampled(self, read_as: Mapping[int, int]) -> None:
+        """Changes the last step's tokens for the next step to read, but not in its `Samples`."""
 
 
 class Likeliest(NamedTuple):

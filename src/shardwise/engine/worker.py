@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
-from shardwise.backends.model_runner import ModelRunner
+from shardwise.backends.model_runner import ModelRunner, WithoutPlaceholders
 from shardwise.backends.registry import PLATFORMS
 from shardwise.backends.worker import Worker
 from shardwise.distributed.rank_setup import Ready
@@ -52,7 +52,7 @@ class EngineRank:
         with worker.loading(job.weights_identity) as read:
             by_rank = [load_shards(job, rank, partial(worker.backend, rank), count_read, read) for rank in worker.ranks]
         model, *drafts = zip(*by_rank, strict=True)  # each by rank
-        sampled = _sampled(worker, model) if job.plan.is_last else worker.runner(model)
+        sampled = _sampled(worker, model) if job.plan.is_last else _runner(worker, model)
         kind = EagleDrafter if job.draft and job.draft.spec.eagle else ModelDrafter
         drafter = kind(_sampled(worker, drafts[0]), drafts[0][0].capacity) if drafts else None
         held = Ready(sum(each.loader.weight_bytes for each in by_rank[0]), sum(each.cache_bytes for each in by_rank[0]))
@@ -92,9 +92,14 @@ def serve(process: RankProcess) -> NoReturn:
     rank.run(rank.load_decoder(job), job.plan.layers.start == 0, job.capacity, job.spec.short_length, job.speculation)
 
 
+def _runner(worker: Worker, shards: Sequence[ModelShard]) -> ModelRunner:
+    runner, read_as = worker.runner(shards), shards[0].job.spec.read_as
+    return WithoutPlaceholders(runner, dict(read_as)) if read_as else runner
+
+
 def _sampled(worker: Worker, shards: Sequence[ModelShard]) -> SampledModel:
     vocab_range = range(shards[0].vocab_range.start, shards[-1].vocab_range.stop)
-    return SampledModel(worker.runner(shards), worker.group, vocab_range)
+    return SampledModel(_runner(worker, shards), worker.group, vocab_range)
 
 
 def _answer(worker: Worker, shards: Sequence[ModelShard], question: Any) -> object:

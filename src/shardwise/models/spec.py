@@ -82,6 +82,7 @@ class ModelSpec:
     deepstack: int = 0  # after so many of the first layers, more features of images are added
     two_way_tokens: int = 0  # the most that an image has, if its tokens attend to each other both ways
     also_needs: frozenset[LayerFeature] = frozenset()  # beside what its sublayers need
+    read_as: tuple[tuple[int, int], ...] = ()  # a media placeholder with no media, and the id that is read for it
 
     prefix: str = "model."  # which a checkpoint of the bare model leaves out
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in checkpoints, and ours

@@ -1,6 +1,6 @@
 """Sampling on the device, where each rank has only its own part of the logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,11 @@ class DeviceSampler:
         bars = np.zeros(len(self._vocab_range), np.int8)
         bars[places] = 1
         self._gpu.write(self._bars, bars)  # in place, where the graphs read it
+
+    @torch.inference_mode()
+    def replace_sampled(self, read_as: Mapping[int, int]) -> None:
+        for token, other in read_as.items():
+            self.sampled.masked_fill_(self.sampled == token, other)
 
     def __call__(self, scores: Tensor, picks: Picks, passes: Passes) -> None:
         """Fills `sampled`. The ranks choose among the same offers, so they cannot disagree."""

@@ -1,7 +1,7 @@
 """Sampling on a GPU that has all the logits, since copying them to the host would take longer than the step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,10 @@ class TorchSampler:
         bars = np.zeros(self.history_shape[1], np.float32)
         bars[places] = -math.inf
         self._bars = upload(bars, self._device, np.float32) if len(places) else None
+
+    def replace_sampled(self, read_as: Mapping[int, int]) -> None:
+        for token, other in read_as.items():
+            self.sampled = self.sampled.masked_fill(self.sampled == token, other)
 
     def __call__(self, logits: Tensor, picks: Sequence[Pick]) -> None:
         """Fills `sampled`."""

@@ -1,6 +1,6 @@
 """Choosing tokens, as the engine's sampler does. Each device has its own part of the logits, and nothing is sorted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,6 +31,10 @@ class Sampler:
 
     def rule_out(self, places: Array) -> None:
         self._held_ids = self._devices.joined(np.where(np.isin(self.ids, places), -1, self.ids))
+
+    def replace_sampled(self, read_as: Mapping[int, int]) -> None:
+        for token, other in read_as.items():
+            self.sampled = jnp.where(self.sampled == token, other, self.sampled)
 
     def sample(self, logits: jax.Array, picks: Sequence[Pick], outputs: Sequence[int]) -> None:
         """Sets those `outputs` of `sampled` that are not -1. There may be more rows of logits, as padding."""

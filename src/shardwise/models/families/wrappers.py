@@ -65,12 +65,18 @@ def _gemma3(spec: ModelSpec, config: Config) -> ModelSpec:
 
 def _gemma4(spec: ModelSpec, config: Config) -> ModelSpec:
     is_two_way = config.text_config.use_bidirectional_attention == "vision"
+    spec = _reading_as(config.text_config.pad_token_id or 0, spec, config)
     return _two_way(spec, _GEMMA4_IMAGE_TOKENS) if is_two_way else spec
 
 
 def _kimi_k25(spec: ModelSpec, config: Config) -> ModelSpec:
     """In saving, transformers gives the text model's layers the name of the tower's."""
-    return replace(spec, renames=(*spec.renames, ("blocks.", "layers.")))
+    return replace(_reading_as(0, spec, config), renames=(*spec.renames, ("blocks.", "layers.")))
+
+
+def _reading_as(token: int, spec: ModelSpec, config: Config) -> ModelSpec:
+    ids = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio") if has_tower(config)]
+    return replace(spec, read_as=tuple((each, token) for each in ids if each is not None))
 
 
 def _two_way(spec: ModelSpec, tokens: int) -> ModelSpec:
