@@ -213,6 +213,9 @@ class Towers(nn.Module):
     def of_numbers(self, numbers):
         return self.head(torch.tensor(numbers)).square().mean()
 
+    def weighted(self, numbers, weights):
+        return (self(torch.tensor(numbers)) * weights).square().mean()
+
 
 @scenarios.on(2)
 def own_rows_through_submodules_and_methods(_folder):
@@ -226,6 +229,7 @@ def own_rows_through_submodules_and_methods(_folder):
         lambda model, x: model.body[0][0].forward(x).sin().mean(),
         lambda model, x: model.total(x) / len(x),
         lambda model, x: model.of_numbers(x.tolist()),
+        lambda model, x: model.weighted(x.tolist(), torch.tensor([1.0, 2.0])),
     ):
         for rows in (own, x, mesh.split_batch(x)):
             theirs.zero_grad(), ours.zero_grad()

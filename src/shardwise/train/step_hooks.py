@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,13 +64,16 @@ class _OwnBatches:
         return run
 
     def _call(self, module: nn.Module, method: Callable[..., Any], gives_loss: bool, args: Any, kwargs: Any) -> Any:
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.ndim]
+        leaves = tree_leaves((args, kwargs))
+        tensors = [each for each in leaves if isinstance(each, Tensor) and each.ndim]
         is_repeated = torch._C._current_graph_task_id() != -1  # checkpointed layers run again in backward
         if is_repeated or not tensors or not any(each.requires_grad for each in nn.Module.parameters(module)):
             return method(*args, **kwargs)
         rows, former = batch_shard_in(tensors), scope.batch
         is_own = not rows.group and gives_loss if rows else self._differ(tensors, gives_loss)
         self._was_same = not rows and not is_own
+        if self._was_same and not gives_loss and self._texts_or_numbers_differ(leaves):
+            return method(*args, **kwargs)  # those may be the rows, so the calls that it makes must tell
         if is_own:
             scope.batch = LocalBatch(count_rows((*args, kwargs)), self._replicas, constants=given_counts(kwargs))
             args, kwargs = as_local_batch((args, kwargs), scope.batch.rows)
@@ -94,6 +98,10 @@ class _OwnBatches:
             check_same_op([self._replicas], "a call of a submodule or a method, with gradients")
         given = [each for each in tensors if is_model or not (self._was_same and each.grad_fn)]
         return len(set(map(tuple, self._replicas.gather_objects(checksum(given))))) > 1
+
+    def _texts_or_numbers_differ(self, leaves: list[Any]) -> bool:
+        given = repr([each for each in leaves if isinstance(each, str | int | float)])
+        return len(set(self._replicas.gather_objects(zlib.crc32(given.encode())))) > 1
 
 
 def given_counts(kwargs: Mapping[str, Any]) -> set[float]:
