@@ -223,8 +223,10 @@ def soak(server):
     """Returns the faults."""
     load = Load(server, random.Random(ARGUMENTS.seed))
     with suspended(server.ranks(*NAMES)):  # more requests then wait than ever again, which fills the pools of threads
-        for path in ("/v1/embeddings", "/v1/rerank", ""):
-            load.send(100, path)
+        with suspended([server.process]):
+            for path in ("/v1/embeddings", "/v1/rerank", "/v1/chat", ""):
+                load.send(100, path)
+            time.sleep(3)
         time.sleep(10)
     load.run(ARGUMENTS.warm_up)
     outcomes, samples = load.outcomes(), [usage_of(server)]

@@ -16,6 +16,7 @@ from shardwise.server.generator import Generator
 from shardwise.server.memory import Claim
 from shardwise.server.model_entry import ModelEntry
 from shardwise.server.model_kinds import Model, load_model
+from shardwise.system import trim_heap
 
 POLL_SECONDS, _SPEED_SECONDS = 0.2, 5
 THREADS = 64  # asyncio's few would all be taken by one client's slow requests
@@ -101,7 +102,9 @@ class Service:
 
     def open_model(self) -> Model:
         self._loader = self._loader or SameModelLoader(self._open_with, self.entry.model, self.entry.all_options)
-        return self._loader()
+        model = self._loader()
+        trim_heap()  # of what was needed only to build the tokenizer
+        return model
 
     def install(self, model: Model) -> None:
         self.model, self.kind, self.max_context, self.refusal = model, type(model), model.max_context, None
