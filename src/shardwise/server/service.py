@@ -37,7 +37,7 @@ class Service:
         self.loading: asyncio.Task[None] | None = None
         self.last_used = 0.0
         self.admitted = self.loads = self.restarts = self.evictions = 0
-        self.threads = ThreadPoolExecutor(THREADS, "shardwise")
+        self.threads = ThreadPoolExecutor(THREADS, "shardwise", _compute_alone)
         self._tickets: set[asyncio.Future[Model]] = set()
         self._loader: SameModelLoader[Model] | None = None
         self._sampled = deque([0], maxlen=round(_SPEED_SECONDS / POLL_SECONDS) + 1)
@@ -123,6 +123,13 @@ class Service:
 
     def _open_with(self, options: Mapping[str, Any]) -> Model:
         return load_model(self.entry, {**options, **(self.claim.options() if self.claim else {})})
+
+
+def _compute_alone() -> None:
+    """Or each thread that pools hidden states would start, and keep, an OpenMP thread for every core."""
+    import torch  # the models whose requests run in these threads have imported it
+
+    torch.set_num_threads(1)
 
 
 def _copy(error: ApiError) -> ApiError:
