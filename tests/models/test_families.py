@@ -34,11 +34,21 @@ def test_family(family, tp, backend, tmp_path):
     assert_folder_matches(saved(model, tmp_path), model, tp=tp, backend=backend)
 
 
+# transformers 5.17 ignores swiglu_alpha, always chunks Llama 4's attention, and normalizes across Mamba's groups.
+IS_LACKING = {
+    "gpt-oss-unbiased": lambda model: model.model.layers[0].mlp.experts.alpha != model.config.swiglu_alpha,
+    "llama4-bare": lambda model: "chunked_attention" in model.config.layer_types,
+    "granite-hybrid-dense": lambda model: not any(hasattr(each, "group_size") for each in model.modules()),
+}
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("switches", SWITCHES)
 def test_config_switches(switches, backend, tmp_path):
     family, changes = SWITCHES[switches]
     model = tiny(family, **changes)
+    if switches in IS_LACKING and IS_LACKING[switches](model):
+        pytest.skip("this version of transformers lacks the setting")
     assert_folder_matches(saved(model, tmp_path), model, backend=backend)
 
 
