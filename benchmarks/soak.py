@@ -38,7 +38,8 @@ MARGINS = {"MB": 25, "descriptors": 1, "threads": 16}
 PATIENCE = 180  # seconds, for an answer or a restart
 # They differ from call to call, or with what the prefix cache holds.
 VARYING = {"id", "item_id", "call_id", "created", "created_at", "completed_at"}
-VARYING |= {"cached_tokens", "cache_read_input_tokens", "input_tokens"}
+VARYING |= {"cached_tokens", "cache_read_input_tokens", "input_tokens", "sequence_number"}
+TIMED_EVENTS = ("ping", "message_start", "response.in_progress")  # they depend on how long the first token takes
 TOKENS = 24
 
 
@@ -123,8 +124,7 @@ def answer_to(server, path, body):
     data = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
     events = [{"type": each} if each == "[DONE]" else parsed(each) for each in data]
     has_failed = any("try again" in each["error"]["message"] for each in events if "error" in each)
-    # These two depend on how long the first token takes.
-    return 503 if has_failed else status, [each for each in events if each.get("type") not in ("ping", "message_start")]
+    return 503 if has_failed else status, [each for each in events if each.get("type") not in TIMED_EVENTS]
 
 
 def is_same(a, b):
