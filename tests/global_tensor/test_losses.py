@@ -15,6 +15,7 @@ import transformers
 from torch import distributed, nn
 from torch.distributed import all_reduce
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_for_object_detection import sigmoid_focal_loss
 
 import shardwise as sw
@@ -207,6 +208,9 @@ class Towers(nn.Module):
     def forward(self, x):
         return self.head(self.body(x))
 
+    def checkpointed(self, x):
+        return checkpoint(self.body, x, use_reentrant=True)
+
     def total(self, x):
         return self.head(self.body(x)).square().sum()
 
@@ -228,6 +232,9 @@ def own_rows_through_submodules_and_methods(_folder):
         lambda model, x: model.head(x).square().sum() + model.body[0](x).mean(),
         lambda model, x: model.body[0][0].forward(x).sin().mean(),
         lambda model, x: model.total(x) / len(x),
+        lambda model, x: model.head(model.body[0](torch.ones(1, 4)).mean() + model.body(x)).square().mean(),
+        lambda model, x: model.body(x + model.body[0](torch.ones(1, 4)).mean()).square().mean(),
+        lambda model, x: checkpoint(model.body, x, use_reentrant=False).square().mean(),
         lambda model, x: model.of_numbers(x.tolist()),
         lambda model, x: model.weighted(x.tolist(), torch.tensor([1.0, 2.0])),
     ):
@@ -235,6 +242,17 @@ def own_rows_through_submodules_and_methods(_folder):
             theirs.zero_grad(), ours.zero_grad()
             loss_of(theirs, x).backward(), loss_of(ours, rows).backward()
             assert_same(*([p.grad for p in each.parameters() if p.grad is not None] for each in (ours, theirs)), 1e-4)
+
+    def reentrant(model, x):
+        checkpoint(model.body, x + torch.zeros(4, requires_grad=True), use_reentrant=True).square().mean().backward()
+
+    theirs.zero_grad(), ours.zero_grad(), reentrant(theirs, x), reentrant(ours, x)
+    assert_same(*([p.grad for p in each.body.parameters()] for each in (ours, theirs)), 1e-4)
+    assert all("use_reentrant" in refusal(reentrant, ours, rows) for rows in (own, mesh.split_batch(x)))
+    with torch.no_grad():  # inside the model, it is harmless
+        assert_same(ours.checkpointed(own), theirs.body(own), 1e-4)
+    time_first = x[mesh.dp_rank : mesh.dp_rank + 2].expand(3, 2, 4)
+    assert "first axis" in refusal(ours.body(time_first).square().mean((1, 2)).sum().backward)
     assert "scaled by" in refusal(((ours.head(own) / len(own)).sum() + ours.body(own).mean()).backward)
     assert "Only some ranks" in refusal(ours.head if mesh.rank else ours, own)
     assert "weight=" in refusal(sw.train.forward_backward, ours, [["a"]], compute_loss=lambda m, _: m.total(own))

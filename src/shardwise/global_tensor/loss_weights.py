@@ -102,12 +102,18 @@ def weighted(loss: Tensor, terms: Sequence[Term], weights: Sequence[float]) -> T
 def over_replicas(loss: Tensor, replicas: "AxisGroup") -> Tensor:
     """The whole batch's loss, from that of the rows which each replica loaded for itself."""
     terms = terms_of(loss)
-    weights = weights_of(replicas.gather_objects(forms_of(terms)))
+    pieces = replicas.gather_objects(forms_of(terms))
+    weights = weights_of(pieces)
     if weights is None or terms is None:
         raise InvalidArgument(
             "The loss is no sum or mean over the rows, as a contrastive or balancing term is not, so it cannot be made "
             "from those of the replicas' own batches. Nor can a sum that is scaled by anything but its own count, "
             "which may be meant as a mean. Use .mean(), or divide the finished sum by its number of rows or tokens. "
             "For any other loss, give every rank the whole batch, through mesh.split_batch."
+        )
+    if scope.batch.is_guessed and None in _shares([each or () for each in pieces]):
+        raise InvalidArgument(
+            "The loss is a sum over the first axis of what the replicas gave to a submodule, and that axis may not be "
+            "their rows. Use .mean(), call the model itself, or use mesh.split_batch."
         )
     return all_reduce(replicas, weighted(loss, terms, weights[replicas.index]))

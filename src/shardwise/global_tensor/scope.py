@@ -45,6 +45,7 @@ class LocalBatch:
     constants: set[float] = field(default_factory=set)  # numbers that are known to count the whole batch
     is_mixed: bool = False  # whether a row's values depend on a sum over the rows
     is_scaled: bool = False  # whether the rows or a total were scaled by what may be made from a count
+    is_guessed: bool = False  # whether the marked axis may not be the rows, which a mean survives and a sum does not
     is_differentiated: bool = False
 
 

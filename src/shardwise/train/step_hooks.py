@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from shardwise.distributed.batch_split import count_rows
+from shardwise.errors import InvalidArgument
 from shardwise.global_tensor import as_local_batch, batch_shard_in, checksum
 from shardwise.global_tensor.checks import check_same_op
 from shardwise.global_tensor.loss_weights import over_replicas
@@ -49,14 +50,17 @@ class _OwnBatches:
 
     def __init__(self, state: MeshState) -> None:
         self._state, self._replicas = state, state.mesh.dp_group
-        self._is_open = self._was_same = False
+        self._is_open = self._is_open_without_gradients = self._was_same = False
 
     def watched(self, module: nn.Module, method: Callable[..., Any], gives_loss: bool = False) -> Callable[..., Any]:
         @functools.wraps(method)
         def run(*args: Any, **kwargs: Any) -> Any:
             is_inside = self._is_open and (self._was_same or not gives_loss)
-            if is_inside or not torch.is_grad_enabled() or self._state.replicas.is_accumulating:
+            if is_inside or self._state.replicas.is_accumulating:
                 return method(*args, **kwargs)
+            if not torch.is_grad_enabled():
+                is_outermost = not (torch.compiler.is_compiling() or self._is_open or self._is_open_without_gradients)
+                return self._call_without_gradients(method, args, kwargs) if is_outermost else method(*args, **kwargs)
             if torch.compiler.is_compiling():
                 return torch.compiler.disable(run)(*args, **kwargs)
             return self._call(module, method, gives_loss, args, kwargs)
@@ -71,11 +75,16 @@ class _OwnBatches:
             return method(*args, **kwargs)
         rows, former = batch_shard_in(tensors), scope.batch
         is_own = not rows.group and gives_loss if rows else self._differ(tensors, gives_loss)
+        # A submodule may take time before rows, and what it gets from a common batch may differ only by dropout.
+        is_guessed = not gives_loss and any(
+            each.ndim - each.is_floating_point() > 1 or (self._was_same and each.grad_fn) for each in tensors
+        )
         self._was_same = not rows and not is_own
         if self._was_same and not gives_loss and self._texts_or_numbers_differ(leaves):
             return method(*args, **kwargs)  # those may be the rows, so the calls that it makes must tell
         if is_own:
             scope.batch = LocalBatch(count_rows((*args, kwargs)), self._replicas, constants=given_counts(kwargs))
+            scope.batch.is_guessed = is_guessed
             args, kwargs = as_local_batch((args, kwargs), scope.batch.rows)
         batch, was_open, self._is_open = scope.batch, self._is_open, True
         batch.open_calls += 1
@@ -90,18 +99,36 @@ class _OwnBatches:
         if not former.is_differentiated:  # one loss may be made from several calls
             batch.is_mixed |= former.is_mixed
             batch.is_scaled |= former.is_scaled
+            batch.is_guessed |= former.is_guessed
         return output
 
+    def _call_without_gradients(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Reentrant checkpointing drops the marks of the rows, so its loss would be averaged as in DDP."""
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.ndim]
+        if _is_in_function() and tensors and (batch_shard_in(tensors) or self._differ(tensors, is_model=False)):
+            raise InvalidArgument(
+                "With dp above 1, a replica's part of a batch cannot enter the model inside reentrant checkpointing. "
+                "Pass use_reentrant=False."
+            )
+        self._is_open_without_gradients = True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._is_open_without_gradients = False
+
     def _differ(self, tensors: list[Tensor], is_model: bool) -> bool:
-        """What the model has made of a common batch may differ too, by dropout."""
         if not is_model:
             check_same_op([self._replicas], "a call of a submodule or a method, with gradients")
-        given = [each for each in tensors if is_model or not (self._was_same and each.grad_fn)]
-        return len(set(map(tuple, self._replicas.gather_objects(checksum(given))))) > 1
+        return len(set(map(tuple, self._replicas.gather_objects(checksum(tensors))))) > 1
 
     def _texts_or_numbers_differ(self, leaves: list[Any]) -> bool:
         given = repr([each for each in leaves if isinstance(each, str | int | float)])
         return len(set(self._replicas.gather_objects(zlib.crc32(given.encode())))) > 1
+
+
+def _is_in_function() -> bool:
+    """In the forward of an `autograd.Function`, which unlike `no_grad` also turns off forward-mode gradients."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def given_counts(kwargs: Mapping[str, Any]) -> set[float]:
