@@ -12,6 +12,7 @@ from pathlib import Path
 
 _MADV_POPULATE_READ = 22
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_ARENA_MAX = -8
 
 
 def use_linux_calls() -> bool:
@@ -48,8 +49,14 @@ def return_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
+def share_heaps() -> None:
+    """Before threads start. glibc would give each a heap of its own, whose holes no other thread could fill."""
+    if use_linux_calls() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
+
+
 def trim_heap() -> None:
-    """Gives back the holes in glibc's heaps. Threads have heaps of their own, so another could not fill them."""
+    """Gives back the holes in glibc's heaps."""
     if use_linux_calls() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -16,6 +16,7 @@ from shardwise.server import limits
 from shardwise.server.config_file import read_entries
 from shardwise.server.model_entry import ModelEntry
 from shardwise.sharding.sizes import SIZE
+from shardwise.system import share_heaps
 
 _EXTRA = ("av", "fastapi", "llguidance", "prometheus_client", "python_multipart", "uvicorn")
 _MODELS = 'One or more models, each on the Hugging Face Hub ("owner/name"), in a local folder or in a GGUF file.'
@@ -84,6 +85,7 @@ def serve(
         raise InvalidArgument("--max-memory counts the memory of one host, so it cannot go with a cluster.")
     if len(entries) > 1:  # before torch is imported, here and in the ranks
         os.environ.update({**BRIEF_SPINS, **os.environ})
+    share_heaps()
     if torchrun_hosts.count_hosts():
         torchrun_hosts.serve_unless_first(entries[0].model)
     from shardwise.server import host_check, runner
