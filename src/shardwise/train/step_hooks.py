@@ -29,7 +29,8 @@ def wrap_forward(model: nn.Module, state: MeshState) -> None:
         batches = _OwnBatches(state)
         for module in model.modules():
             for name in entry_names(module) - ({"forward"} if module is model else set()):
-                setattr(module, name, batches.watched(module, getattr(module, name)))
+                if name == "forward" or not _is_pefts(module, name):
+                    setattr(module, name, batches.watched(module, getattr(module, name)))
         forward = batches.watched(model, forward, gives_loss=True)
 
     @functools.wraps(forward)
@@ -124,6 +125,11 @@ class _OwnBatches:
     def _texts_or_numbers_differ(self, leaves: list[Any]) -> bool:
         given = repr([each for each in leaves if isinstance(each, str | int | float)])
         return len(set(self._replicas.gather_objects(zlib.crc32(given.encode())))) > 1
+
+
+def _is_pefts(module: nn.Module, method: str) -> bool:
+    """The tensors that those take are weights, as in saving and merging. Rows reach the model through a forward."""
+    return str(getattr(getattr(type(module), method, None), "__module__", "")).startswith("peft.")
 
 
 def _is_in_function() -> bool:
